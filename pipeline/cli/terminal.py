@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import signal
@@ -96,6 +98,9 @@ def progress() -> Iterator[Callable[[Any], None] | None]:
 
 
 def run(command: click.Command, name: str) -> NoReturn:
+    # Searching the imported modules for garbage, as they load and at exit, is a tenth of a run with nothing to do.
+    gc.set_threshold(200_000, 50, 100)
+    atexit.register(gc.freeze)
     log.logger.addHandler(_terminal)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

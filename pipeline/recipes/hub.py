@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pipeline.contract.documents import digest_of, dump_json
 from pipeline.errors import InputError, summary
@@ -49,7 +50,7 @@ def _unchanged(repo: str, revision: str | None, note: Path) -> Path | None:
     ):
         return None
     import http.client
-    import urllib.request
+    import urllib.parse
 
     endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     url = f"{endpoint}/api/models/{repo}/revision/{urllib.parse.quote(revision or 'main', safe='')}"
@@ -60,10 +61,26 @@ def _unchanged(repo: str, revision: str | None, note: Path) -> Path | None:
             return None
         if revision == folder.name:
             return folder
-        with urllib.request.urlopen(url, timeout=5) as response:
-            return folder if json.load(response)["sha"] == folder.name else None
+        return folder if _ask(url)["sha"] == folder.name else None
     except (OSError, ValueError, KeyError, http.client.HTTPException):
         return None  # The client knows about tokens and proxies, and explains failures.
+
+
+def _ask(url: str) -> Any:
+    import ssl
+    import urllib.request
+
+    def get(certificates: str | None) -> Any:
+        with urllib.request.urlopen(url, timeout=5, context=ssl.create_default_context(capath=certificates)) as answer:
+            return json.load(answer)
+
+    # The system's folder of certificates is read on demand. Its single file takes longer to load than the request.
+    try:
+        return get(ssl.get_default_verify_paths().capath)
+    except urllib.error.URLError as error:
+        if not isinstance(error.reason, ssl.SSLCertVerificationError):
+            raise
+    return get(None)
 
 
 def _download(repo: str, revision: str | None, weights: bool) -> tuple[Path, list[str]]:
