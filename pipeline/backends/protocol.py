@@ -44,6 +44,9 @@ class Backend(Protocol):
     def file_name(self, component: ComponentSpec) -> str:
         """The main file that `build` writes."""
 
+    def import_builder(self) -> None:
+        """Import what `build` needs, without touching a GPU. It only saves `build` that time."""
+
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         """Write a component's files into a folder. `graph` holds its ONNX file and that file's side files."""
 

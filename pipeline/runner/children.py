@@ -61,7 +61,7 @@ def start(mode: str, folder: Path, fixed_addresses: bool = False) -> subprocess.
     with (folder / "output").open("ab") as output, _without_random_addresses(fixed_addresses):
         return subprocess.Popen(
             command,
-            stdin=subprocess.PIPE if mode == "host" else subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             env=os.environ | settings,
@@ -82,6 +82,12 @@ def _without_random_addresses(wanted: bool) -> Iterator[None]:
         yield
     finally:
         personality(before)
+
+
+def tell(process: subprocess.Popen[bytes], line: bytes) -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(OSError):  # If the child has died, its exit status says how.
+        os.write(process.stdin.fileno(), line + b"\n")
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from pipeline.runner.steps import Steps
 from pipeline.stages.check import check_published, check_step
@@ -30,11 +32,23 @@ def publish(output: Output, folders: Mapping[str, Files], steps: Steps) -> None:
             steps.announce(stage, None, _reason(name, differences))
             staged[name] = output.stage(name, files)
 
-    if ENGINES in folders and not outdated and "check" not in steps.forced:
+    with ThreadPoolExecutor() as threads:
+        flushes = [threads.submit(output.flush, name) for name in staged]
+        _check(output, folders, staged, bool(outdated), steps)
+    for flush in flushes:
+        flush.result()
+    steps.session.pause(0)
+    for name in staged:
+        output.publish(name)
+
+
+def _check(output: Output, folders: Collection[str], staged: Mapping[str, Path], is_new: bool, steps: Steps) -> None:
+    digests = steps.session.cache.digests
+    if ENGINES in folders and not is_new and "check" not in steps.forced:
         check_published(output.folder / ENGINES, digests)
         steps.note("check", None, "cached", "the bundle is as it was when it was checked")
     elif ENGINES in folders:
-        reason = "the bundle is new" if outdated else "--force check"
+        reason = "the bundle is new" if is_new else "--force check"
         if steps.dry:
             steps.note("check", None, "skipped", f"would run: {reason}")
             return
@@ -42,11 +56,6 @@ def publish(output: Output, folders: Mapping[str, Files], steps: Steps) -> None:
             steps.perform(check_step(staged.get(ENGINES, output.folder / ENGINES), staged.get(ONNX), digests))
     elif staged:
         steps.perform(check_step(None, staged[ONNX], digests))
-    steps.session.pause(0)
-    for name in staged:
-        output.flush(name)
-    for name in staged:
-        output.publish(name)
 
 
 def _reason(name: str, differences: list[str]) -> str:

@@ -52,9 +52,10 @@ class Session:
             step.gpu,
             limit and limit << 20,
             config.limits.seconds,
-            step.fixed_addresses,
+            step.startup,
             step.alone,
             step.ahead,
+            step.spares,
         )
         facts = self.executor().run(task, on_start)
         if changed := [each.path for each in step.reads if not each.stands(self.cache.digests)]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pipeline.errors import EnginesmithError, StageError
-from pipeline.stages.step import Facts
+from pipeline.stages.step import Facts, Startup
 
 
 class Cancelled(EnginesmithError):
@@ -29,9 +29,10 @@ class Task:
     gpu: str | None
     memory_limit: int | None
     time_limit: float
-    fixed_addresses: bool = False
+    startup: Startup = field(default_factory=Startup)
     alone: bool = False
     ahead: Sequence[Callable[[], object]] = ()
+    spares: Sequence[Startup] = ()
 
 
 class Executor(Protocol):

@@ -1,7 +1,8 @@
 """The child's side. A worker runs one task; a host makes a task's preloads, and forks a worker for each such task.
 
 A task has a folder: `task` holds it, `output` takes what it prints, and `result` what it returned or raised. For a
-forked worker, the host adds `pid` and `exit`.
+forked worker, the host adds `pid` and `exit`. A fresh worker first runs `imports`, then waits for a byte on its
+standard input, which says that the rest is there.
 """
 
 from __future__ import annotations
@@ -42,15 +43,21 @@ def main(mode: str, parent: str, level: str, folder: str) -> NoReturn:
     log.logger.propagate = False
     # Importing torch makes millions of objects that live on, and scanning them again and again takes seconds.
     gc.set_threshold(200_000, 50, 100)
+    # A model's code that reads standard input must find it empty.
+    commands = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if mode == "host":
-        _serve()
+        _serve(commands)
+    with contextlib.suppress(Exception):
+        if imports := pickle.loads(Path(folder, "imports").read_bytes()):
+            imports()
+    if not os.read(commands, 1):
+        os._exit(1)
     _work(Path(folder), preloaded=False)
 
 
-def _serve() -> NoReturn:
-    """Take task folders from standard input, one a line, until it closes."""
-    commands = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def _serve(commands: int) -> NoReturn:
+    """Take task folders from a pipe, one a line, until it closes."""
     done: dict[bytes, BaseException | None] = {}
     children: dict[int, Path] = {}
     pending = b""

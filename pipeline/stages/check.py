@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import importlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from pipeline.contract.bundle import check_export, check_folder
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import BundleError
-from pipeline.stages.step import Step
+from pipeline.stages.step import Startup, Step
 from pipeline.store.digests import Digests
+
+CHECKER_STARTUP = Startup(functools.partial(importlib.import_module, __name__))
 
 
 def check_step(engines: Path | None, onnx: Path | None, digests: Digests) -> Step:
     """Check the folders that are about to be published. They are new copies, so every byte is hashed."""
-    return Step("check", None, {}, functools.partial(_check, engines, onnx, digests))
+    return Step("check", None, {}, functools.partial(_check, engines, onnx, digests), startup=CHECKER_STARTUP)
 
 
 def check_published(engines: Path, digests: Digests) -> None:
@@ -23,10 +27,10 @@ def check_published(engines: Path, digests: Digests) -> None:
 
 
 def _check(engines: Path | None, onnx: Path | None, digests: Digests, _: Path) -> dict[str, Any]:
-    if engines:
-        check_folder(engines, digests.of_span)
-    if onnx:
-        check_export(onnx, digests.of_span)
+    with ThreadPoolExecutor(2) as threads:
+        checks = ((check_folder, engines), (check_export, onnx))
+        for each in [threads.submit(check, folder, digests.of_span) for check, folder in checks if folder]:
+            each.result()
     if engines and onnx and (engines / METADATA_FILE).read_bytes() != (onnx / METADATA_FILE).read_bytes():
         raise BundleError(f"the two copies of {METADATA_FILE} differ.\nRun the same command again.")
     return {}

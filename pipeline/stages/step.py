@@ -19,6 +19,16 @@ Files = Mapping[str, Stored]
 
 
 @dataclass(frozen=True)
+class Startup:
+    """How a fresh process begins. It holds nothing of one step, so the process can start before its step is known."""
+
+    #: Imports what the step will need. If that fails, the step meets the same failure and reports it.
+    imports: Callable[[], object] | None = None
+    #: Whether the step's bytes depend on where things lie in memory, so that its process should be laid out alike.
+    fixed_addresses: bool = False
+
+
+@dataclass(frozen=True)
 class Step:
     stage: str
     component: str | None
@@ -40,8 +50,9 @@ class Step:
     memory: int = 0
     #: The architecture of the GPU that it needs.
     gpu: str | None = None
-    #: Whether its bytes depend on where things lie in memory, so that its process should always be laid out alike.
-    fixed_addresses: bool = False
+    startup: Startup = Startup()
+    #: Those of the steps that are likely to follow. With a core to spare, their processes start while this one runs.
+    spares: Sequence[Startup] = ()
     #: Whether it measures time, so that no other step may run beside it.
     alone: bool = False
 

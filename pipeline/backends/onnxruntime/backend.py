@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ class OnnxRuntimeBackend:
 
     def file_name(self, component: ComponentSpec) -> str:
         return component.onnx
+
+    def import_builder(self) -> None:
+        importlib.import_module("pipeline.backends.onnxruntime.session")
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         for name, path in graph.items():

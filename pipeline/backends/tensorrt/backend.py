@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.backends import gpu
 from pipeline.backends.protocol import Engine, LoadOptions
 from pipeline.backends.tensorrt import targets
-from pipeline.backends.tensorrt.builder import build_engine
+from pipeline.backends.tensorrt.builder import build_engine, import_libraries
 from pipeline.config import TensorRTConfig
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
@@ -37,6 +37,9 @@ class TensorRTBackend:
 
     def file_name(self, component: ComponentSpec) -> str:
         return component.engine
+
+    def import_builder(self) -> None:
+        import_libraries(self.target.backend)
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         build_engine(component, graph[component.onnx], profile, folder / component.engine, self.target, self.options)

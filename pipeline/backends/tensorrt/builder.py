@@ -5,6 +5,7 @@ Polygraphy chooses between TensorRT and TensorRT-RTX once, as it is imported, so
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import re
@@ -24,6 +25,15 @@ from pipeline.errors import StageError
 _INCONSISTENT_PROFILE = "not self-consistent"
 
 
+def import_libraries(backend: str) -> Any:
+    """Import TensorRT or TensorRT-RTX, which is returned, and Polygraphy over it."""
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if backend == "tensorrt-rtx" else "0"
+    os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
+    trt = installation.module(backend)
+    importlib.import_module("polygraphy.backend.trt")
+    return trt
+
+
 def build_engine(
     component: ComponentSpec, graph: Path, profile: Profile, destination: Path, target: Target, options: TensorRTConfig
 ) -> None:
@@ -33,9 +43,7 @@ def build_engine(
                 f"{target.backend} cannot build {component.name}: '{tensor.name}' is int16, which TensorRT lacks.\n"
                 "Make it int32, or use --backend onnxruntime."
             )
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if target.backend == "tensorrt-rtx" else "0"
-    os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
-    trt = installation.module(target.backend)
+    trt = import_libraries(target.backend)
     from polygraphy.backend import trt as loaders
     from polygraphy.backend.trt import util
     from polygraphy.exception import PolygraphyException
