@@ -45,7 +45,8 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
 def read_samples(span: Span) -> list[Sample]:
     data = span.head(span.size)
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    tensors = safetensors.numpy.load(data)
+    # The library gives them in a random order, which would reach the manifest.
+    tensors = dict(sorted(safetensors.numpy.load(data).items()))
 
     def side(prefix: str) -> dict[str, NDArray[Any]]:
         return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
