@@ -8,6 +8,7 @@ nothing in RTX, is imitated.
 import contextlib
 import json
 import sys
+import threading
 from pathlib import Path
 
 import onnx
@@ -21,6 +22,13 @@ from tests.handmade import component
 folder, backend, options = Path(sys.argv[1]), sys.argv[2], TensorRTConfig(**json.loads(sys.argv[3]))
 real_build, in_use, seen = trt.Builder.build_serialized_network, [], {}
 levels = [trt.HardwareCompatibilityLevel.NONE]
+seen["imports in thread"] = []
+
+
+@sys.addaudithook
+def note_import(event, arguments):
+    if event == "import" and threading.current_thread() is not threading.main_thread():
+        seen["imports in thread"].append(arguments[0])
 
 
 class TimingCache:

@@ -27,6 +27,10 @@ def test_rtx_gets_its_gpus_and_workspace_and_no_tf32(tmp_path):
     assert not (tmp_path / "timing").exists()
 
 
+def test_the_rtx_builders_thread_imports_nothing_that_would_change_its_heap_and_so_the_engine(tmp_path):
+    assert build(tmp_path, "tensorrt-rtx").json["imports in thread"] == []
+
+
 def test_tensorrt_gets_its_options_and_the_timings_of_the_last_build(tmp_path):
     cache = str(tmp_path / "new folder/timing")
     options = {"workspace_mb": 32, "version_compatible": True, "hardware_compatibility": "ampere_plus"}

@@ -31,6 +31,9 @@ def import_libraries(backend: str) -> Any:
     os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
     trt = installation.module(backend)
     importlib.import_module("polygraphy.backend.trt")
+    if backend == "tensorrt-rtx":
+        # An import in the builder's thread would leave its heap one way with cached bytecode, and another without.
+        importlib.import_module("polygraphy.backend.tensorrt_rtx")
     return trt
 
 
