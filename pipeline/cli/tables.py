@@ -32,7 +32,8 @@ def step_table(steps: Sequence[Mapping[str, Any]]) -> list[str]:
 def summary(report: Report) -> list[str]:
     """The end of a build: each component's result, error, size and time, and the verification in plain words."""
     if report.variants:
-        return [line for name, each in report.variants.items() for line in ("", f"== {name} ==", *summary(each))][1:]
+        parts = {name: summary(each) + ["It failed."] * (not each.ok) for name, each in report.variants.items()}
+        return [line for name, lines in parts.items() for line in ("", f"== {name} ==", *lines)][1:]
     manifest = report.manifest
     rows: list[tuple[str, ...]] = [("component", "result", "relative error", "size", "time")]
     for name in dict.fromkeys(step.component for step in report.steps if step.component):
