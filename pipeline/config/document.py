@@ -32,8 +32,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        self.count += 1
-        _assert_within_limits(self.depth, self.count // 2)
+        self.count += index is not None  # A key is no value.
+        _assert_within_limits(self.depth, self.count)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
