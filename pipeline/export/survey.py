@@ -87,6 +87,9 @@ def survey(subject: Subject, config: Config, folder: Path) -> dict[str, Any]:
         "precision": config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
         "wiring": dict(subject.wiring),
         "described": dict(subject.describe(recordings[0], batch_size)) if subject.describe else {},
+        "model_bytes": sum(
+            each.numel() * each.element_size() for each in (*subject.model.parameters(), *subject.model.buffers())
+        ),
         "model_digest": whole.weights,
         "model_structure": whole.structure,
         "loose_tensors": whole.loose_tensors,

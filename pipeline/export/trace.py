@@ -14,6 +14,7 @@ import torch.fx.experimental._config as shapes_config
 from torch import nn
 from torch.export import _patches
 
+from pipeline import cuda
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
@@ -87,8 +88,10 @@ def warm_up() -> None:
 def _tracer_settings() -> Iterator[None]:
     # Without `backed_size_oblivious`, the tracer takes every size to be 2 or more and sets no guard for a branch on 1.
     # Without the loops, it unrolls an LSTM or a GRU for the example's length.
+    # Wherever the tracer sees a GPU it saves that one's random state, which starts CUDA and can fail.
     with (
         torch.no_grad(),
+        cuda.hidden(),
         calls.substituted(),
         patched(torch.fx.config, "do_not_emit_stack_traces", True),
         shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]

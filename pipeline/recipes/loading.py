@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import os
 import sys
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
+from pipeline import cgroup
 from pipeline.errors import EnginesmithError, InputError, listing, nearest, summary
 from pipeline.export.capture import blame, seed_everything
 from pipeline.export.subject import Part, Subject
@@ -32,7 +32,7 @@ def subject_of(source: Source) -> Subject:
 
 def _load(source: Source) -> Subject:
     # Sums depend on the number of threads, and samples must not depend on how a step was scheduled.
-    torch.set_num_threads(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    torch.set_num_threads(cgroup.cpus())
     # The fast path of nn.TransformerEncoder cannot be traced, and it gives other values at padded positions.
     torch.backends.mha.set_fastpath_enabled(False)
     sys.path.append(str(source.root))

@@ -40,3 +40,8 @@ class Source:
     def has_code(self) -> bool:
         """Whether loading runs a function of the user's. Not public."""
         return bool(self.model.factory or self.model.sample)
+
+    @property
+    def may_need_gpu(self) -> bool:
+        """Whether loading runs any code that is not ours, and so may call `.cuda()`. Not public."""
+        return self.has_code or not self.complete or self.model.trust_remote_code or "device_map" in self.model.args

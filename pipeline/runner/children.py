@@ -17,7 +17,7 @@ from pathlib import Path
 
 from pipeline import errors, log
 from pipeline.errors import StageError
-from pipeline.runner import worker
+from pipeline.runner import memory, worker
 from pipeline.runner.task import Killed
 from pipeline.stages.step import Facts
 
@@ -150,5 +150,6 @@ def _death(status: int) -> str:
         return f"its process exited with status {status} before it was done."
     name = signal.Signals(-status).name
     if name == "SIGKILL":
-        return "its process was killed (SIGKILL), most likely for running out of memory. Try --jobs 1."
+        cause = "its process was killed (SIGKILL), most likely for running out of memory. Try --jobs 1."
+        return cause + memory.container_note()
     return f"its process crashed with {name} ({signal.strsignal(-status)})."

@@ -20,7 +20,7 @@ from pipeline import errors, log
 from pipeline.config.schema import GPU_ARCHITECTURES
 from pipeline.errors import EnginesmithError, InputError, StageError, summary
 from pipeline.runner.local import LocalExecutor
-from pipeline.runner.task import Cancelled, Killed, Task
+from pipeline.runner.task import BASE_MEMORY, Cancelled, Killed, Task
 from pipeline.stages.step import Facts
 from pipeline.store import tools
 
@@ -116,7 +116,9 @@ class RayExecutor:
             options |= {"num_gpus": 1, "accelerator_type": chosen}
             nodes = [node for node in nodes if _ACCELERATOR + chosen in node]
         largest = max((node.get("memory", 0) for node in nodes if node.get("CPU")), default=0)
-        return options | ({"memory": min(task.memory, int(largest))} if task.memory and largest else {})
+        # Each step loads the model for itself. The sum is a guess, so if no node has that much, the largest tries.
+        need = BASE_MEMORY + task.memory + task.model_memory
+        return options | ({"memory": min(need, int(largest))} if largest else {})
 
     def _connect(self) -> None:
         # "auto" joins a running cluster and never starts one. Ray would take over our signal handlers for good.

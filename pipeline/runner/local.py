@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline import log
+from pipeline import cgroup, log
 from pipeline.errors import StageError
-from pipeline.runner import children, memory
-from pipeline.runner.task import Cancelled, Task
+from pipeline.runner import children, memory, worker
+from pipeline.runner.task import BASE_MEMORY, Cancelled, Task
 from pipeline.stages.step import Facts, Startup
 
 _POLL_SECONDS = 0.01
@@ -30,9 +30,7 @@ _POLL_SECONDS = 0.01
 _STEP_SHARE, _PLANNED_SHARE = 0.9, 0.75
 #: The share that a model is taken to need until it has been loaded once.
 _UNSEEN_MODEL_SHARE = 0.6
-#: What a worker needs before it touches a weight.
-_BASE_MEMORY = 400 << 20
-#: With less than this free, the machine is about to stall.
+#: With less than this free, the machine is about to stall. A small container keeps a tenth of its memory instead.
 _LAST_RESERVE = 256 << 20
 
 
@@ -66,8 +64,9 @@ class _Running:
 class LocalExecutor:
     def __init__(self, scratch: Path, jobs: int | None = None) -> None:
         self._scratch = scratch
-        self._jobs = jobs or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+        self._jobs = jobs or cgroup.cpus()
         self._total = memory.total()
+        self._reserve = min(_LAST_RESERVE, self._total // 10)
         self._changed = threading.Condition()
         self._running: list[_Running] = []
         self._hosts: dict[bytes, _Host] = {}
@@ -132,12 +131,12 @@ class LocalExecutor:
         return True
 
     def _fits(self, task: Task, host_key: bytes | None) -> bool:
-        need = task.memory + _BASE_MEMORY
-        planned = sum(each.task.memory + _BASE_MEMORY for each in self._running)
+        need = task.memory + BASE_MEMORY
+        planned = sum(each.task.memory + BASE_MEMORY for each in self._running)
         # A host that is still to load its model holds little now, so what counts is what it will hold.
         hosts = {host_key, *self._hosts, *(each.host_key for each in self._running)}
         planned += sum(self._host_sizes.get(key, int(_UNSEEN_MODEL_SHARE * self._total)) for key in hosts if key)
-        return planned + need <= _PLANNED_SHARE * self._total and need + _LAST_RESERVE <= memory.available()
+        return planned + need <= _PLANNED_SHARE * self._total and need + self._reserve <= memory.available()
 
     def _write(self, task: Task, folder: Path) -> None:
         (folder / "task").write_bytes(pickle.dumps(task.action))
@@ -166,8 +165,8 @@ class LocalExecutor:
         if spare and spare.process.poll() is not None:
             children.stop(spare.process)
             spare = None
-        worker = spare or self._start_worker(running.task.startup)
-        process, folder = worker.process, worker.folder
+        fresh = spare or self._start_worker(running.task.startup)
+        process, folder = fresh.process, fresh.folder
         try:
             self._write(running.task, folder)
             children.tell(process, b"")
@@ -176,10 +175,22 @@ class LocalExecutor:
             children.stop(process)
 
     def _forked(self, running: _Running, key: bytes) -> tuple[Path, int]:
+        while True:
+            folder, status = self._through_host(running, key)
+            if status != worker.HOST_SPENT:
+                return folder, status
+            # A host that cannot fork runs one task itself and ends. Those that waited for it need a new one.
+            if (folder / "result").exists():
+                return folder, 0
+            running.began = time.monotonic()
+
+    def _through_host(self, running: _Running, key: bytes) -> tuple[Path, int]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self._write(running.task, folder)
         with self._changed:
-            if key not in self._hosts or self._hosts[key].process.poll() is not None:
+            if key in self._hosts and self._hosts[key].process.poll() is not None:
+                children.stop(self._hosts.pop(key).process)
+            if key not in self._hosts:
                 home = Path(tempfile.mkdtemp(dir=self._scratch))
                 self._hosts[key] = _Host(
                     self._starter.submit(children.start, "host", home).result(), children.Relay(home)
@@ -205,7 +216,8 @@ class LocalExecutor:
         finally:
             with self._changed:
                 host.users -= 1
-                self._host_sizes[key] = max(self._host_sizes.get(key, 0), memory.held_by(host.process.pid))
+                held = running.peak if host.process.poll() is not None else memory.held_by(host.process.pid)
+                self._host_sizes[key] = max(self._host_sizes.get(key, 0), held)
 
     def _watch(
         self, running: _Running, relays: list[children.Relay], status: Callable[[], int | None], pid: Callable[[], int]
@@ -238,11 +250,13 @@ class LocalExecutor:
             raise StageError(
                 f"{task.label} was stopped: it took {used} of memory, above the limit of {limit >> 20:,} MiB.\n"
                 "Raise limits.memory_mb, narrow the axes, or divide the model into smaller components."
+                + memory.container_note()
             )
-        if memory.available() < _LAST_RESERVE and running.held >= max(each.held for each in self._running):
+        if memory.available() < self._reserve and running.held >= max(each.held for each in self._running):
             raise StageError(
                 f"{task.label} was stopped at {used}, because the machine is out of memory.\n"
                 "Close other programs, pass --jobs 1, or divide the model into smaller components."
+                + memory.container_note()
             )
         if time.monotonic() - running.began > task.time_limit:
             raise StageError(

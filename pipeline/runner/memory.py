@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
-
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from pipeline import cgroup
 
 
 def total() -> int:
     """The machine's memory, or the container's if that is less."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return min(size for size in (psutil.virtual_memory().total, cgroup.memory_limit()) if size is not None)
 
 
 def available() -> int:
-    return psutil.virtual_memory().available
+    return min(size for size in (psutil.virtual_memory().available, cgroup.memory_available()) if size is not None)
+
+
+def container_note() -> str:
+    """A sentence to add to a failure for lack of memory, where the limit is not the machine's."""
+    if (size := total()) == psutil.virtual_memory().total:
+        return ""
+    return f"\nThe container (cgroup) of this run is limited to {size >> 20:,} MiB of memory. Raising that helps too."
 
 
 def held_by(pid: int) -> int:

@@ -56,6 +56,7 @@ class Session:
             step.alone,
             step.ahead,
             step.spares,
+            step.model_memory,
         )
         facts = self.executor().run(task, on_start)
         if changed := [each.path for each in step.reads if not each.stands(self.cache.digests)]:

@@ -9,6 +9,9 @@ from typing import Protocol
 from pipeline.errors import EnginesmithError, StageError
 from pipeline.stages.step import Facts, Startup
 
+#: What a worker needs before it touches a weight.
+BASE_MEMORY = 400 << 20
+
 
 class Cancelled(EnginesmithError):
     """The run is being stopped."""
@@ -33,6 +36,7 @@ class Task:
     alone: bool = False
     ahead: Sequence[Callable[[], object]] = ()
     spares: Sequence[Startup] = ()
+    model_memory: int = 0
 
 
 class Executor(Protocol):

@@ -3,6 +3,8 @@
 A task has a folder: `task` holds it, `output` takes what it prints, and `result` what it returned or raised. For a
 forked worker, the host adds `pid` and `exit`. A fresh worker first runs `imports`, then waits for a byte on its
 standard input, which says that the rest is there.
+
+CUDA does not survive a fork. So a host whose preloads have started the driver forks nothing: it runs one task itself.
 """
 
 from __future__ import annotations
@@ -25,12 +27,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pipeline import errors, log
+from pipeline import cuda, errors, log
 
 #: Starts a line of the output that is a log record.
 RECORD_MARK = "\x1e"
 #: The exit status of a worker that could not even write its result.
 DISK_FULL = errno.ENOSPC
+#: The exit status of a host that has run one task itself, and left any others undone.
+HOST_SPENT = 75
 _PR_SET_PDEATHSIG = 1
 _STACK_BYTES = 256 << 20
 
@@ -73,6 +77,10 @@ def _serve(commands: int) -> NoReturn:
             line, _, pending = pending.partition(b"\n")
             folder = Path(json.loads(line))
             failure = _preload(folder / "preloads", done)
+            if cuda.has_started():
+                if failure is not None:
+                    _finish(folder, _describe(failure), HOST_SPENT)
+                _work(folder, preloaded=True, status=HOST_SPENT)
             children[_fork(folder, failure)] = folder
             if failure is None:
                 _preload(folder / "ahead", done)
@@ -112,7 +120,7 @@ def _fork(folder: Path, failure: BaseException | None) -> int:
     os._exit(1)
 
 
-def _work(folder: Path, *, preloaded: bool) -> NoReturn:
+def _work(folder: Path, *, preloaded: bool, status: int = 0) -> NoReturn:
     try:
         for call in () if preloaded else pickle.loads((folder / "preloads").read_bytes())[:1]:
             pickle.loads(call)()
@@ -120,7 +128,7 @@ def _work(folder: Path, *, preloaded: bool) -> NoReturn:
         result = json.dumps({"facts": action()})
     except BaseException as error:  # noqa: BLE001 (the parent raises it again)
         result = _describe(error)
-    _finish(folder, result)
+    _finish(folder, result, status)
 
 
 def _describe(error: BaseException) -> str:
@@ -138,14 +146,14 @@ def _describe(error: BaseException) -> str:
     return json.dumps({"unexpected": errors.summary(error)})
 
 
-def _finish(folder: Path, result: str) -> NoReturn:
+def _finish(folder: Path, result: str, status: int = 0) -> NoReturn:
     """Leave at once. Shutting down an interpreter that holds torch takes a second, and gains nothing."""
     _flush()
     try:
         (folder / "result").write_text(result, encoding="utf-8")
     except OSError:
         os._exit(DISK_FULL)
-    os._exit(0)
+    os._exit(status)
 
 
 def _tell(path: Path, number: int) -> None:

@@ -33,9 +33,10 @@ def benchmark_step(
         None,
         {},
         functools.partial(_benchmark, captured, candidates, metadata, settings),
-        preloads=[captured.model.load] if captured else [],
+        preloads=[captured.model.preload(candidates[0].gpu)] if captured else [],
         reads=[file for candidate in candidates for file in candidate.files.values()],
         memory=2 * sum(candidate.graph.size for candidate in candidates),
+        model_memory=captured.memory if captured else 0,
         gpu=candidates[0].gpu,
         alone=True,
     )

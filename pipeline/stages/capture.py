@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline import cuda
 from pipeline.config import Config
 from pipeline.contract.documents import digest_of
 from pipeline.contract.profiles import AxisRange
@@ -36,6 +37,15 @@ class Model:
     def load(self) -> functools.partial[Subject]:
         return functools.partial(load, self.source)
 
+    def preload(self, gpu: str | None = None) -> functools.partial[Subject]:
+        """How a step loads the model, given the GPU that the step needs."""
+        return functools.partial(load if gpu else _load_for_cpu, self.source)
+
+    @property
+    def memory(self) -> int:
+        """A guess at the bytes of the loaded model: its files may hold 16 bits for each weight that it holds in 32."""
+        return 2 * sum(file.record.size for label, files in self.files.items() if "weights" in label for file in files)
+
     @property
     def reads(self) -> list[Stored]:
         return [file for files in self.files.values() for file in files]
@@ -52,6 +62,11 @@ class Captured:
     @property
     def ranges(self) -> dict[str, AxisRange]:
         return {name: AxisRange(*axis) for name, axis in self.facts["ranges"].items()}
+
+    @property
+    def memory(self) -> int:
+        """The bytes of the loaded model."""
+        return self.facts["model_bytes"]
 
     @property
     def definition_digest(self) -> str:
@@ -106,10 +121,11 @@ def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bo
         None,
         inputs,
         functools.partial(_capture, source, config, digests, folders, seen),
-        preloads=[model.load],
+        preloads=[model.preload()],
         ahead=[import_onnx] if seen.exists() else [import_onnx, warm_up],
         doubt=doubt,
         reads=model.reads,
+        model_memory=model.memory,
     )
 
 
@@ -130,6 +146,12 @@ def load(source: Source) -> Subject:
     from pipeline.recipes.loading import subject_of
 
     return subject_of(source)
+
+
+def _load_for_cpu(source: Source) -> Subject:
+    """Load the model so that its process can still fork workers, unless the model's own code uses the GPU."""
+    cuda.avoid(hide_gpus=not source.may_need_gpu)
+    return load(source)
 
 
 def import_onnx() -> None:

@@ -40,14 +40,22 @@ def export_step(captured: Captured, name: str, limits: Mapping[str, float]) -> S
         "tool versions": tools.versions(*EXPORT_TOOLS),
     }
     narrow_copy = 2 * found["parameters"] if spec.precision != "fp32" else 0
-    preloads = (captured.model.load, warm_up)
-    trace = Step("trace", name, shaping, functools.partial(_trace, captured, name), preloads, memory=narrow_copy)
+    trace = Step(
+        "trace",
+        name,
+        shaping,
+        functools.partial(_trace, captured, name),
+        preloads=[captured.model.preload(), warm_up],
+        memory=narrow_copy,
+        model_memory=captured.memory,
+    )
     return Step(
         "export",
         name,
         {"weights": spec.weights_digest, **shaping},
         functools.partial(_export, captured, name, limits),
-        preloads=[captured.model.load, import_onnx],
+        preloads=[captured.model.preload(), import_onnx],
+        model_memory=captured.memory,
         first=trace,
         doubt=lambda facts: "limits changed" if facts["probed_with"] not in (None, limits) else None,
     )

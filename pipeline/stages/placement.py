@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocol import Backend, Engine, LoadOptions
 from pipeline.backends.selection import select_backend
+from pipeline.backends.tensorrt import installation
 from pipeline.backends.tensorrt.backend import TensorRTBackend
 from pipeline.config import Config
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
 from pipeline.contract.manifest import Target
+from pipeline.contract.profiles import Profile
 from pipeline.errors import InputError
 from pipeline.stages.step import Facts, Step
 
@@ -30,6 +35,23 @@ class _Elsewhere(TensorRTBackend):
 
     def obstacle(self) -> str | None:
         return self.its_obstacle
+
+    def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
+        self._assert_same_release()
+        super().build(component, graph, profile, folder)
+
+    def load(self, component: ComponentSpec, file: str, spans: Mapping[str, Span], options: LoadOptions) -> Engine:
+        self._assert_same_release()
+        return super().load(component, file, spans, options)
+
+    def _assert_same_release(self) -> None:
+        """One node told its release, for the keys and the manifest. Another may be doing the work."""
+        name, wanted = self.target.backend, self.target.version
+        if (found := installation.version(name)) != wanted:
+            raise InputError(
+                f"the node {socket.gethostname()} has {f'{name} {found}' if found else f'no {name}'}, but this run "
+                f"builds with {wanted}.\nInstall the same version on every node that has this kind of GPU."
+            )
 
 
 def inquiry_step(config: Config) -> Step | None:

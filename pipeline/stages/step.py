@@ -48,6 +48,8 @@ class Step:
     reads: Sequence[Stored] = ()
     #: A guess at the bytes that it needs, for deciding what runs side by side.
     memory: int = 0
+    #: The same for the model that it loads, which steps on one machine share.
+    model_memory: int = 0
     #: The architecture of the GPU that it needs.
     gpu: str | None = None
     startup: Startup = Startup()

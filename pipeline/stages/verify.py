@@ -94,17 +94,25 @@ def whole_step(
         None,
         inputs,
         functools.partial(_whole, captured, candidates, {**metadata, "verify": limits}),
-        preloads=[captured.model.load, import_onnx],
+        preloads=[captured.model.preload(candidates[0].gpu), import_onnx],
         reads=[file for candidate in candidates for file in candidate.files.values()],
         memory=sum(candidate.graph.size for candidate in candidates),
+        model_memory=captured.memory,
         gpu=candidates[0].gpu,
     )
 
 
 def diagnosis_step(captured: Captured, graph: Graph, limits: Mapping[str, float]) -> Step:
     """After a component has failed: find the submodule at which it goes wrong."""
-    action = functools.partial(_diagnose, captured, graph, limits)
-    return Step("diagnose", graph.spec.name, {}, action, preloads=[captured.model.load], memory=2 * graph.size)
+    return Step(
+        "diagnose",
+        graph.spec.name,
+        {},
+        functools.partial(_diagnose, captured, graph, limits),
+        preloads=[captured.model.preload()],
+        memory=2 * graph.size,
+        model_memory=captured.memory,
+    )
 
 
 def _component(

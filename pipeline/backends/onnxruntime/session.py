@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from pipeline import log
+from pipeline import cgroup, log
 from pipeline.backends import arrays, graphs
 from pipeline.backends.protocol import LoadOptions
 from pipeline.backends.retype import NARROW, retype_to_fp32
@@ -54,6 +54,9 @@ def open_session(component: str, model: onnx.ModelProto, spans: Mapping[str, Spa
     if not log.logger.isEnabledFor(log.VERBOSE):
         # A session warns of each rewrite that its optimizer leaves out, and what it logs as an error it also raises.
         settings.log_severity_level = _FATAL
+    if cgroup.cpu_quota():
+        # By itself, it would start a thread for each core of the machine, and they would use up the quota by waiting.
+        settings.intra_op_num_threads = cgroup.cpus()
     if options.takes_turns:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
     side_files = _point_at_spans(component, model, spans)
