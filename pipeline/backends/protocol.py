@@ -44,6 +44,9 @@ class Backend(Protocol):
     def file_name(self, component: ComponentSpec) -> str:
         """The main file that `build` writes."""
 
+    def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
+        """Raise `InputError` for what the target is known to lack. Before the export, there is no `graph` yet."""
+
     def import_builder(self) -> None:
         """Import what `build` needs, without touching a GPU. It only saves `build` that time."""
 

@@ -34,7 +34,7 @@ _KEYS = {
 @click.option("--dataset-path", metavar="DIR", help="A LeRobot dataset, v2.1 or v3. Default: synthetic observations.")
 @click.option("--embodiment-tag", metavar="TAG", help="Needed if the checkpoint has several.")
 @click.option("--output-dir", default="./gr00t_trt_deployment", show_default=True, metavar="DIR")
-@click.option("--precision", metavar="NAME", help="bf16 (default), fp16 or fp32. The ViT stays in fp32.")
+@click.option("--precision", metavar="NAME", help="bf16 (default), fp16, tf32 or fp32. The ViT stays in 32 bits.")
 @click.option("--batch-size", type=int, metavar="N", help="The static batch. Default: 1.")
 @click.option("--export-mode", metavar="MODE", help="full_pipeline (default), action_head or dit_only.")
 @click.option("--video-backend", metavar="NAME", expose_value=False, help="Has no effect: PyAV decodes every video.")

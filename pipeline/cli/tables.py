@@ -67,7 +67,7 @@ def verification_lines(manifest: Manifest) -> list[str]:
     }
     if narrow:
         lines.append(
-            f"  On the CPU, {' and '.join(sorted(narrow))} graphs compute in fp32 with their rounded weights. "
+            f"  On the CPU, {' and '.join(sorted(narrow))} graphs compute in fp32, with the weights as stored. "
             "The rounding of activations was checked in PyTorch only."
         )
     return lines

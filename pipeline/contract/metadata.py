@@ -25,7 +25,8 @@ REQUIRED_EXPORT_METADATA_KEYS = (
     "batch_size",
     "precision",
 )
-PRECISIONS = ("fp32", "fp16", "bf16")
+#: From the most exact to the least. tf32 is stored as fp32, and rounds the operands of its products.
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 #: An axis is a top-level key too, so it cannot take one of these names.
 RESERVED_KEYS = frozenset(
     ("schema_version", "recipe", "batch_size", "precision", "axis_ranges", "components", "wiring", "files")

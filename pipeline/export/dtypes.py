@@ -1,4 +1,4 @@
-"""Casts around operators that lack a type. They change no value."""
+"""Casts around operators that lack a type, or that would compute in a narrower one than PyTorch does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-_BOOL, _BF16, _INT32, _FLOAT = ir.DataType.BOOL, ir.DataType.BFLOAT16, ir.DataType.INT32, ir.DataType.FLOAT
+_BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
+_FP16, _BF16, _FLOAT = ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT
 #: TensorRT takes these only straight into a cast, or not at all.
 _SHORT = frozenset({ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16})
 #: Operators whose result can pass the range of its type, and then wraps around.
@@ -25,14 +26,54 @@ def route_around_missing_types(model: ir.Model) -> None:
     present = {value.dtype for node in graph for value in (*node.inputs, *node.outputs) if value is not None}
     if not present & {_BF16, *_SHORT}:
         return
-    # The exporter types only the last value of each translated operator.
-    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    _infer_types(model)
     if present & _SHORT:
         _widen_integers(graph)
     for node in list(graph):
         if node.domain == "" and not _takes_bf16(node.op_type, model.opset_imports[""]):
             _compute_in(graph, node, _BF16, _FLOAT)
     common.RemoveUnusedNodesPass()(model)
+
+
+def accumulate_in_fp32(model: ir.Model) -> None:
+    """Sum fp16 matrix products in fp32, as PyTorch does. In fp16, a sum can overflow on its way to a small result.
+
+    TensorRT reads casts around a product as that request, and still gives the kernel fp16 operands.
+    """
+    if not any(value.dtype == _FP16 for node in model.graph.all_nodes() for value in node.outputs):
+        return
+    _infer_types(model)
+    for graph in (model.graph, *model.graph.subgraphs()):
+        for node in list(graph):
+            if node.op_type in ("MatMul", "Gemm", "Einsum") and any(
+                each and each.dtype == _FP16 for each in node.inputs
+            ):
+                for value in (*node.inputs, *node.outputs):
+                    if value is not None:
+                        value.dtype = _FP16
+                if node.op_type == "Gemm":
+                    _add_bias_afterwards(graph, node)
+                _compute_in(graph, node, _FP16, _FLOAT)
+
+
+def _add_bias_afterwards(graph: ir.Graph, gemm: ir.Node) -> None:
+    """With a bias between the casts, TensorRT-RTX 1.7 makes a true fp32 product, with weights of twice the size."""
+    if len(gemm.inputs) < 3 or (bias := gemm.inputs[2]) is None:
+        return
+    gemm.resize_inputs(2)
+    nodes, notes = [], gemm.metadata_props
+    if (beta := gemm.attributes.get_float("beta", 1.0)) != 1.0:
+        nodes.append(ir.node("Constant", [], {"value": ir.tensor(beta, dtype=_FP16)}))
+        nodes.append(ir.node("Mul", [bias, nodes[0].outputs[0]], metadata_props=dict(notes)))
+        bias = nodes[-1].outputs[0]
+    nodes.append(ir.node("Add", [gemm.outputs[0], bias], metadata_props=dict(notes)))
+    nodes[-1].outputs[0].dtype = _FP16
+    _follow(graph, gemm.outputs[0], nodes)
+
+
+def _infer_types(model: ir.Model) -> None:
+    """The exporter types only the last value of each translated operator."""
+    common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
 
 
 @functools.cache

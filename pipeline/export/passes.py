@@ -36,6 +36,7 @@ def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[Tensor
         folding.fold_literals(each)
     common.RemoveUnusedNodesPass()(model)
     dtypes.route_around_missing_types(model)
+    dtypes.accumulate_in_fp32(model)
 
     # The numbered names cannot be those of public tensors, in which no slash occurs.
     for number, node in enumerate(ir.traversal.RecursiveGraphIterator(graph)):

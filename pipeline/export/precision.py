@@ -1,4 +1,4 @@
-"""Running a module in fp16 or bf16, the same way for tracing and for measuring PyTorch's own error."""
+"""Running a module in tf32, fp16 or bf16, the same way for tracing and for measuring PyTorch's own error."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def parameter_dtypes(module: nn.Module, precision: str) -> dict[nn.Parameter, to
 @contextlib.contextmanager
 def narrowed(module: nn.Module, precision: str) -> Iterator[None]:
     """Give the module's parameters that precision for a while."""
-    changes = parameter_dtypes(module, precision) if precision != "fp32" else {}
+    changes = parameter_dtypes(module, precision) if dtype_of(precision) != torch.float32 else {}
     originals = {parameter: parameter.data for parameter in changes}
     try:
         for parameter, dtype in changes.items():
@@ -66,8 +66,13 @@ def narrowed(module: nn.Module, precision: str) -> Iterator[None]:
 
 def replay_narrow(module: nn.Module, precision: str, arguments: Template, inputs: Tensors) -> dict[str, torch.Tensor]:
     """Call a `narrowed` module as its engine is called: floats go in and come out in that precision."""
-    mixing = _Mixing(dtype_of(precision), emulate=not torch.compiler.is_exporting())
-    with contextlib.nullcontext() if precision == "fp32" else mixing:
+    emulate = not torch.compiler.is_exporting()
+    mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if dtype_of(precision) != torch.float32:
+        mode = _Mixing(dtype_of(precision), emulate)
+    elif precision == "tf32" and emulate:
+        mode = _Tf32()
+    with mode:
         outputs = replay(module, arguments, {name: narrow(tensor, precision) for name, tensor in inputs.items()})
     return {name: narrow(tensor, precision) for name, tensor in outputs.items()}
 
@@ -117,6 +122,26 @@ class _Mixing(TorchFunctionMode):
             args, kwargs = _cast(operands, torch.float32)
             return _cast(func(*args, **kwargs), dtypes[0])
         return func(*operands[0], **operands[1])
+
+
+class _Tf32(TorchFunctionMode):
+    """Rounds the matrices that enter a product to 10 bits, as tensor cores do. The sums stay in fp32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _PRODUCTS or name in _ATTENTION:
+            # A mask is added, not multiplied.
+            count = 3 if name == "scaled_dot_product_attention" else len(args)
+            args = (*pytree.tree_map(_round_to_tf32, args[:count]), *args[count:])
+            kwargs = {key: value if "mask" in key else _round_to_tf32(value) for key, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _round_to_tf32(value: Any) -> Any:
+    if not (_is_float(value) and value.dtype == torch.float32 and value.ndim > 1):
+        return value
+    rounded = ((value.detach().view(torch.int32) + (1 << 12)) & -(1 << 13)).view(torch.float32)
+    return torch.where(rounded.isfinite() & value.isfinite(), rounded, value)
 
 
 def _is_float(value: Any) -> bool:

@@ -29,7 +29,7 @@ class Part:
     #: File names. `{name}` and `{precision}` are filled in.
     onnx: str = "{name}.onnx"
     engine: str = "{name}.engine"
-    #: Its precision, unless the config names this very component.
+    #: Its precision, unless the config names this very component or asks for tf32.
     precision: str | None = None
     #: Axes that go by another name in this graph.
     axis_names: Mapping[str, str] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Subject:
     wiring: Mapping[str, Any] = field(default_factory=dict)
     #: Calls the model with a sample, where `model(**inputs)` is not the way.
     run: Callable[[Mapping[str, Any]], Any] | None = None
-    #: More metadata, measured from the recorded call at the usual sizes, and the batch size.
-    describe: Callable[[Recording, int], Mapping[str, Any]] | None = None
+    #: More metadata, from the recorded call at the usual sizes, the batch size and each part's precision.
+    describe: Callable[[Recording, int, Mapping[str, str]], Mapping[str, Any]] | None = None
     #: For outputs whose error is reported along their last dimension: a label for each index.
     dimensions: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -86,7 +86,7 @@ def survey(subject: Subject, config: Config, folder: Path) -> dict[str, Any]:
         "batch_size": batch_size,
         "precision": config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
         "wiring": dict(subject.wiring),
-        "described": dict(subject.describe(recordings[0], batch_size)) if subject.describe else {},
+        "described": dict(subject.describe(recordings[0], batch_size, precisions)) if subject.describe else {},
         "model_bytes": sum(
             each.numel() * each.element_size() for each in (*subject.model.parameters(), *subject.model.buffers())
         ),
@@ -131,7 +131,9 @@ def _precisions(subject: Subject, chosen: Mapping[str, str]) -> dict[str, str]:
                 f"The components are {', '.join(subject.parts)}."
             )
     default = chosen.get("default", subject.precision)
-    return {name: chosen.get(name) or part.precision or default for name, part in subject.parts.items()}
+    # A part that stays in fp32 does so for its range, which tf32 has too.
+    own = {name: None if default == "tf32" else part.precision for name, part in subject.parts.items()}
+    return {name: chosen.get(name) or own[name] or default for name in subject.parts}
 
 
 def _worth_keeping(name: str, recordings: Sequence[Recording]) -> list[Recorded]:

@@ -39,12 +39,15 @@ def _attention(
     zero, last, attends = _scalar(0, dtype), op.Constant(value_ints=[-1]), None
     if is_causal:
         rows, columns = (_positions(each, -2) for each in (query, key))
-        scores = op.Add(scores, op.Where(op.LessOrEqual(columns, op.Unsqueeze(rows, last)), zero, _lowest(dtype)))
+        scores = op.Add(scores, op.Where(op.LessOrEqual(columns, op.Unsqueeze(rows, last)), zero, _hidden(dtype)))
     if attn_mask is not None and attn_mask.dtype == ir.DataType.BOOL:
-        scores = op.Add(scores, op.Where(attn_mask, zero, _lowest(dtype)))
+        scores = op.Add(scores, op.Where(attn_mask, zero, _hidden(dtype)))
         attends = op.Cast(op.ReduceMax(op.Cast(attn_mask, to=ir.DataType.INT32), last), to=ir.DataType.BOOL)
     elif attn_mask is not None:
-        scores = op.Add(scores, op.Cast(attn_mask, to=dtype))
+        # The type's minimum is raised to `_hidden`. Values above a third of it stay, and so do their order and -inf.
+        bias = op.Cast(attn_mask, to=dtype)
+        raised = op.Add(op.Mul(bias, _scalar(0.25, dtype)), _scalar(float(dtype.min) / 4, dtype))
+        scores = op.Add(scores, op.Max(bias, raised))
         highest = op.ReduceMax(op.Cast(attn_mask, to=ir.DataType.FLOAT), last)
         attends = op.Greater(highest, _scalar(-math.inf, ir.DataType.FLOAT))
     result = op.MatMul(op.Softmax(scores, axis=-1), value)
@@ -88,8 +91,9 @@ def _scalar(value: float, dtype: ir.DataType) -> Any:
     return op.Constant(value=ir.tensor(value, dtype=dtype))
 
 
-def _lowest(dtype: ir.DataType) -> Any:
-    return _scalar(float(dtype.min), dtype)
+def _hidden(dtype: ir.DataType) -> Any:
+    """What a mask adds to a score. A fused kernel may multiply by log2(e), which takes the type's minimum to -inf."""
+    return _scalar(float(dtype.min) / 2, dtype)
 
 
 def _positions(tensor: Any, axis: int) -> Any:

@@ -20,7 +20,7 @@ from pipeline.stages import adopt, bundle, foreign, placement, stamp
 from pipeline.stages.build import Backend, backend_of, build_step, builder_startup, select_backend
 from pipeline.stages.capture import Captured, Model, assert_current, capture_step, must_load
 from pipeline.stages.check import CHECKER_STARTUP
-from pipeline.stages.export import export_step, graph_of
+from pipeline.stages.export import export_step, graph_of, spec_of
 from pipeline.stages.step import Facts, Files, Graph, files_of
 from pipeline.store.digests import Digests
 from pipeline.store.output import ENGINES, ONNX, Output
@@ -56,13 +56,17 @@ class Plan:
             captured: Captured | None = self._capture(self.config)
             assert captured is not None
             metadata: Mapping[str, Any] = stamp.draft(captured, self._limits({}))
-            self.components = list(captured.facts["components"])
+            specs = [spec_of(captured, name) for name in captured.facts["components"]]
         else:
             at_hand = self.model and adopted.has_samples
             captured = (
                 adopt.same_model(adopted, self._capture(adopt.as_exported(self.config, adopted))) if at_hand else None
             )
-            metadata, self.components = adopted.metadata, [graph.spec.name for graph in adopted.graphs]
+            metadata, specs = adopted.metadata, [graph.spec for graph in adopted.graphs]
+        self.components = [spec.name for spec in specs]
+        if self.backend and "build" in wanted:
+            for spec in specs:
+                self.backend.assert_supports(spec)
         made = self._make(captured, adopted, published, metadata)
 
         scratch = self.steps.session.new_folder()
@@ -94,6 +98,7 @@ class Plan:
         else:
             reads = foreign.read_steps(folder, self._digests)
             graphs = [foreign.graph_of(step, self.steps.learn(step).facts, self._digests) for step in reads]
+            graphs = [foreign.with_tf32(graph, self.config.precision) for graph in graphs]
             metadata = contents.metadata if contents else None
             export = foreign.export_of(folder, metadata, graphs, self._digests, self.steps.session.new_folder())
             self.notes += [] if contents else ["onnx/ has no metadata, so the profiles come from default hints."]

@@ -30,10 +30,13 @@ def profile_of(graph: Graph, metadata: Mapping[str, Any]) -> Profile:
 
 def build_step(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> Step:
     profile = profile_of(graph, metadata)
+    backend.assert_supports(graph.spec, graph.files[graph.spec.onnx].path)
+    # fp32 and tf32 have one graph.
+    settings = {"profile": profile, "precision": graph.spec.precision, "file name": backend.file_name(graph.spec)}
     return Step(
         "build",
         graph.spec.name,
-        {**graph.inputs, "profile": profile, "file name": backend.file_name(graph.spec), **backend.fingerprint()},
+        {**graph.inputs, **settings, **backend.fingerprint()},
         functools.partial(_build, graph, profile, backend),
         reads=list(graph.files.values()),
         memory=_MEMORY_PER_BYTE * graph.size,

@@ -64,7 +64,8 @@ def published_manifest(folder: Path, digests: Digests) -> Manifest:
 def published_engine(folder: Path, manifest: Manifest, graph: Graph, metadata: Mapping[str, Any]) -> Files:
     """A published engine's files, if it was built from this very graph."""
     built = manifest.components.get(graph.spec.name)
-    if built is None or (built.graph_digest, built.profile) != (graph.digest, profile_of(graph, metadata)):
+    wanted = graph.digest, graph.spec.precision, profile_of(graph, metadata)
+    if built is None or (built.graph_digest, built.precision, built.profile) != wanted:
         raise InputError(
             f"the engine of {graph.spec.name} is stale: it was built from another graph.\nAdd build to --steps."
         )

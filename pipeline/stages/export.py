@@ -39,7 +39,7 @@ def export_step(captured: Captured, name: str, limits: Mapping[str, float]) -> S
         "axis ranges": [[captured.ranges[axis] for axis in axes_of(spec.inputs)], found["derived"], found["shapes"]],
         "tool versions": tools.versions(*EXPORT_TOOLS),
     }
-    narrow_copy = 2 * found["parameters"] if spec.precision != "fp32" else 0
+    narrow_copy = 2 * found["parameters"] if spec.precision in ("fp16", "bf16") else 0
     trace = Step(
         "trace",
         name,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,13 @@ def graph_of(step: Step, facts: Facts, digests: Digests) -> Graph:
     return Graph(spec, files)
 
 
+def with_tf32(graph: Graph, chosen: Mapping[str, str]) -> Graph:
+    """An fp32 graph serves for tf32 too, if the config names its component. No stored limits stand in the way."""
+    if (graph.spec.precision, chosen.get(graph.spec.name)) != ("fp32", "tf32"):
+        return graph
+    return dataclasses.replace(graph, spec=dataclasses.replace(graph.spec, precision="tf32"))
+
+
 def export_of(
     folder: Path, metadata: Mapping[str, Any] | None, graphs: Sequence[Graph], digests: Digests, scratch: Path
 ) -> Export:
@@ -81,7 +89,7 @@ def export_of(
         "sa_seq_len": tokens,
         "action_horizon": tokens - 1,
         "batch_size": static("sa_embs", 0, static("inputs_embeds", 0, 1)),
-        "precision": next((each for each in precisions if each != "fp32"), "fp32"),
+        "precision": next((each for each in precisions if each in ("fp16", "bf16")), "fp32"),
         "default_hints": True,
     }
     return Export(hints, store_bytes(scratch / METADATA_FILE, dump_json(hints)), graphs)

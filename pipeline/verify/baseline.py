@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,11 @@ def time_model(
     *,
     compiled: bool,
 ) -> dict[str | None, Figures]:
-    """By component, with the whole model under `None`. It moves the model to the GPU, if that is what is timed."""
+    """By component, with the whole model under `None`. It moves the model to the GPU, if that is what is timed.
+
+    There the components' weights have the engines' precisions, and their fp32 originals stay on the host. A 3B model
+    in fp32 would not fit on a card of 24 GB beside its engines and a narrow copy.
+    """
     device = "cuda" if clock.on_gpu else "cpu"
     capture.seed_everything(0, "benchmark")
     drawn = capture.draw(subject, metadata["batch_size"], dict(sizes))
@@ -60,15 +64,20 @@ def time_model(
     def alone(name: str) -> Figures:
         feed = {key: arrays.to_tensor(value) for key, value in feeds[name].items()}
         feed = {key: value if clock.on_gpu else precision.narrow(value, "fp32") for key, value in feed.items()}
-        with _precisions(modules, {name: specs[name]}, clock):
+        with _computing_in([specs[name].precision], clock):
             return timed(_bound(modules[name], specs[name], feed))
 
     whole = functools.partial(capture.call_model, subject, inputs)
-    with attached(subject.model, metadata, specs, runs):
-        results: dict[str | None, Figures] = {None: {"engine": timed(whole)}}
-    with torch.no_grad(), without_kv_cache(subject.model), contextlib.ExitStack() as stack:
+    every = [spec.precision for spec in specs.values()]
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        # Attached first, so that the code between the components still gets the dtypes of the fp32 model.
+        with attached(subject.model, metadata, specs, runs), _computing_in(every, clock):
+            for name, spec in specs.items() if clock.on_gpu else ():
+                stack.enter_context(precision.narrowed(modules[name], spec.precision))
+            results: dict[str | None, Figures] = {None: {"engine": timed(whole)}}
+        stack.enter_context(without_kv_cache(subject.model))
         results |= {name: {"eager": alone(name)} for name in specs}
-        with _precisions(modules, specs, clock):
+        with _computing_in(every, clock):
             results[None]["eager"] = timed(whole)
         if compiled:
             for name, module in modules.items():
@@ -78,21 +87,20 @@ def time_model(
                 results[name]["compiled"] = alone(name)
             # The components are compiled and the code between them is not, just as with the engines.
             calls = {name: functools.partial(invoke, module) for name, module in modules.items()}
-            with route(subject.model, subject.wiring, calls), _precisions(modules, specs, clock):
+            with route(subject.model, subject.wiring, calls), _computing_in(every, clock):
                 results[None]["compiled"] = timed(whole)
     return results
 
 
-def _precisions(
-    modules: Mapping[str, torch.nn.Module], specs: Mapping[str, ComponentSpec], clock: Clock
-) -> contextlib.ExitStack:
+def _computing_in(precisions: Sequence[str], clock: Clock) -> contextlib.ExitStack:
     """On a GPU, PyTorch gets the engines' precisions. On the CPU, both sides compute in fp32."""
     stack = contextlib.ExitStack()
-    narrowest = max((spec.precision for spec in specs.values()), key=PRECISIONS.index)
-    if clock.on_gpu and narrowest != "fp32":
-        for name, spec in specs.items():
-            stack.enter_context(precision.narrowed(modules[name].cuda(), spec.precision))
-        stack.enter_context(torch.autocast("cuda", precision.dtype_of(narrowest)))
+    narrowest = precision.dtype_of(max(precisions, key=PRECISIONS.index))
+    if clock.on_gpu and narrowest != torch.float32:
+        stack.enter_context(torch.autocast("cuda", narrowest))
+    if clock.on_gpu and "tf32" in precisions:
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")
     return stack
 
 

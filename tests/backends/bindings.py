@@ -44,7 +44,10 @@ def make_module(machine, backend, version):
     trt.__spec__ = types.SimpleNamespace(origin=None)
     trt.TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
     trt.CudaGraphStrategy = enum.Enum("CudaGraphStrategy", "DISABLED WHOLE_GRAPH_CAPTURE")
-    for name in ("ILogger", "IOutputAllocator", "IStreamReader" if version == "10.3" else "IStreamReaderV2"):
+    readers = {"10.3": ["IStreamReader"]} | dict.fromkeys(
+        ["10.7", "10.8", "10.9"], ("IStreamReader", "IStreamReaderV2")
+    )
+    for name in ("ILogger", "IOutputAllocator", *readers.get(version, ["IStreamReaderV2"])):
         setattr(trt, name, type(name, (Callback,), {}))
     loggers = []
 
@@ -59,10 +62,12 @@ def make_module(machine, backend, version):
 
     def read_all(reader):
         digest = hashlib.sha256()
-        if version == "10.3":
+        if isinstance(reader, getattr(trt, "IStreamReader", ())):
             digest.update(call_back(reader, "read", 24) or b"")
             digest.update(call_back(reader, "read", 1 << 40) or b"")
             return digest.hexdigest()
+        rule(version not in ("10.7", "10.8"), "this release's second reader crashes")
+        machine.calls.append("seeking reader")
         call_back(reader, "read", 24, 0)
         moves = [(0, SeekPosition.END), (-1, SeekPosition.CUR), (0, SeekPosition.SET)]
         if any(call_back(reader, "seek", *move) is not True for move in moves):

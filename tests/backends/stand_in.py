@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from pipeline.backends import arrays
 from pipeline.backends.onnxruntime.session import Session
 from pipeline.backends.protocol import LoadOptions
-from pipeline.backends.tensorrt import device
+from pipeline.backends.tensorrt import cuda_graph, device
 from pipeline.contract.bundle import check_export
 from pipeline.contract.tensors import sizes_of
 from tests.backends.bindings import Violation, make_module, rule
@@ -54,6 +54,7 @@ class Machine:
     addresses: dict = field(default_factory=dict)
     blocks: list = field(default_factory=list)
     streams: dict = field(default_factory=dict)
+    graphs: dict = field(default_factory=dict)
     current: object = None
     depth: int = 0
 
@@ -63,6 +64,7 @@ class Machine:
         proxy = types.ModuleType("torch")
         proxy.__getattr__, proxy.cuda, proxy.empty = lambda name: getattr(torch, name), _cuda(self), self.empty
         patch.setattr(device, "torch", proxy)
+        patch.setattr(cuda_graph, "cuda", types.SimpleNamespace(driver=lambda: _Driver(self)))
         patch.setattr(
             device.Device, "holds", lambda _, tensor: self.kind_of(tensor.untyped_storage().data_ptr()) == "cuda"
         )
@@ -128,22 +130,6 @@ def _cuda(machine):
             for work in queue:
                 work()
 
-    class CUDAGraph:
-        def capture_begin(self, capture_error_mode):
-            rule(machine.current is not default, "a capture needs a stream other than the default one")
-            self.work = machine.current.capture = []
-
-        def capture_end(self):
-            machine.current.capture = None
-            machine.calls.append("capture")
-            if "capture" in machine.failing:
-                raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
-
-        def replay(self):
-            machine.calls.append("replay")
-            for work in self.work:
-                machine.current.submit(work)
-
     @contextlib.contextmanager
     def stream(chosen):
         before, machine.current = machine.current, chosen
@@ -161,6 +147,43 @@ def _cuda(machine):
             machine.depth -= 1
 
     default = machine.current = object()
-    return types.SimpleNamespace(
-        Stream=Stream, CUDAGraph=CUDAGraph, stream=stream, device=current_device, current_stream=lambda _: default
-    )
+    return types.SimpleNamespace(Stream=Stream, stream=stream, device=current_device, current_stream=lambda _: default)
+
+
+@dataclass
+class _Driver:
+    """The driver's calls for CUDA graphs. Each returns a status."""
+
+    machine: Machine
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        rule(stream.value in self.machine.streams, "a capture needs a stream other than the default one")
+        rule(mode == 1, "a capture in any other mode fails when another thread allocates")
+        self.machine.streams[stream.value].capture = []
+        return 0
+
+    def cuStreamEndCapture(self, stream, graph):
+        captured = self.machine.streams[stream.value]
+        work, captured.capture = captured.capture, None
+        self.machine.calls.append("capture")
+        return 901 if "capture" in self.machine.failing else self._make(graph, work)
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        return self._make(executable, self.machine.graphs[graph.value])
+
+    def cuGraphLaunch(self, executable, stream):
+        self.machine.calls.append("replay")
+        for work in self.machine.graphs[executable.value]:
+            self.machine.streams[stream.value].submit(work)
+        return 0
+
+    def cuGraphDestroy(self, graph):
+        del self.machine.graphs[graph.value]
+        return 0
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    def _make(self, place, work):
+        place._obj.value = max(self.machine.graphs, default=0) + 1
+        self.machine.graphs[place._obj.value] = work
+        return 0

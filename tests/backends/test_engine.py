@@ -74,7 +74,12 @@ def test_the_stand_in_has_only_calls_that_torch_has(load):
     for name, ours in vars(device.torch.cuda).items():
         real = getattr(torch.cuda, name)
         assert not inspect.isclass(ours) or {each for each in vars(ours) if each[0] != "_"} - {"submit"} <= {*dir(real)}
-    assert "capture_error_mode" in inspect.signature(torch.cuda.CUDAGraph.capture_begin).parameters
+
+
+@pytest.mark.parametrize("version", ["10.3", "10.7", "10.8", "10.9", "10.15", "11.1"])
+def test_the_second_stream_reader_is_used_from_the_release_in_which_it_works(load, machine, version):
+    assert_doubles(load(version=version)["head"], 3)
+    assert ("seeking reader" in machine.calls) == (version in ("10.9", "10.15", "11.1"))
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
@@ -179,6 +184,7 @@ def test_a_graph_is_captured_once_the_shapes_repeat_and_only_on_request(load, ma
         assert_doubles(head, 6)
     assert_doubles(head, 6, 6, 6, 7, 8)
     assert (machine.calls.count("capture"), machine.calls.count("replay")) == (1, 3)
+    assert not machine.graphs, "a graph is freed when the shapes move on"
 
 
 def test_a_failed_capture_is_told_and_the_engine_runs_without_it(load, machine, caplog):

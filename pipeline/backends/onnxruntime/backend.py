@@ -29,6 +29,9 @@ class OnnxRuntimeBackend:
     def file_name(self, component: ComponentSpec) -> str:
         return component.onnx
 
+    def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
+        """The CPU computes every precision in fp32."""
+
     def import_builder(self) -> None:
         importlib.import_module("pipeline.backends.onnxruntime.session")
 

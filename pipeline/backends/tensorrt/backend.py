@@ -38,6 +38,9 @@ class TensorRTBackend:
     def file_name(self, component: ComponentSpec) -> str:
         return component.engine
 
+    def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
+        targets.assert_turing_serves(self.target, component, graph)
+
     def import_builder(self) -> None:
         import_libraries(self.target.backend)
 

@@ -61,6 +61,8 @@ def build_engine(
         # By path, or the parser would not find the weights beside the graph. Precision lives in the graph.
         network = loaders.network_from_onnx_path(graph.name, strongly_typed=True)
         _assert_interface(component, network[1])
+        if target.backend == "tensorrt" and installation.numbers(target.version) < (10, 8):
+            _warn_of_loops(component, network[1], target)
         if target.backend == "tensorrt-rtx":
             network[0].max_threads = 1
         shapes = loaders.Profile()
@@ -68,8 +70,8 @@ def build_engine(
             if points["min"]:
                 shapes.add(name, **{point: tuple(shape) for point, shape in points.items()})
         config = _config(trt, target, options, profiles=[shapes])(*network[:2])
-        # TF32 keeps 10 bits of an fp32 product's inputs. Polygraphy 0.53 turns it off for TensorRT, but not for RTX.
-        config.clear_flag(trt.BuilderFlag.TF32)
+        # Said either way, since Polygraphy 0.53 turns it off for TensorRT, and leaves it on for RTX.
+        (config.set_flag if component.precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)
         ours = timing_cache and _load_timing_cache(config, timing_cache)
         return loaders.engine_bytes_from_network(network, config, save_timing_cache=str(timing_cache) if ours else None)
 
@@ -144,6 +146,17 @@ def _assert_interface(component: ComponentSpec, network: Any) -> None:
         )
 
 
+def _warn_of_loops(component: ComponentSpec, network: Any, target: Target) -> None:
+    names = (network.get_layer(index).name for index in range(network.num_layers))
+    if name := next((name for name in names if "CumSum" in name), None):
+        log.logger.warning(
+            "%s has a cumulative sum (%s), which TensorRT %s computes in a slow loop. 10.8 and later do not.",
+            component.name,
+            name,
+            target.version,
+        )
+
+
 def _failure(component: ComponentSpec, target: Target, reasons: list[str]) -> StageError:
     # The parser prints the whole node before it gives its reason, and each line starts with a place in its source.
     places = r"^(\w+\.cpp:\d+: )(ERROR: \S+ In function \w+:\s+\[\d+\] )?"
@@ -151,6 +164,8 @@ def _failure(component: ComponentSpec, target: Target, reasons: list[str]) -> St
     lines = [re.sub(r"\s+", " ", reason).strip()[:600] for reason in dict.fromkeys(reasons)]
     if any("NonZero" in line for line in lines):
         lines[1:] = ["x[mask], masked_select and nonzero give a size that depends on values. torch.where does not."]
+    if any("Turing" in line for line in lines):
+        lines[1:] = ["The model computes this in fp32 by itself. Leave sm75 out of tensorrt.gpus, or use tensorrt."]
     return StageError(
         "\n".join(
             [

@@ -1,4 +1,4 @@
-"""Memory, a stream and graphs on the GPU, through torch. Every call to CUDA that is not TensorRT's is here."""
+"""Memory and a stream on the GPU, through torch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pipeline.backends.tensorrt.cuda_graph import CudaGraph
 from pipeline.errors import StageError, summary
 
 #: Puts work on the CUDA stream whose handle it is given.
@@ -53,14 +54,7 @@ class Device:
 
     def capture(self, enqueue: Enqueue) -> Enqueue:
         """Record work as a CUDA graph, without running it. `RuntimeError` if it cannot be recorded."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                enqueue(self._stream.cuda_stream)
-            finally:
-                graph.capture_end()
-        return lambda _: graph.replay()
+        return CudaGraph(enqueue, self._stream.cuda_stream).launch
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself if an engine can read it where it lies, and otherwise a copy that it can read."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
 import runpy
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,18 @@ def version(backend: str) -> str | None:
         return None
     distributions = (backend, f"{backend}-cu13", f"{backend}-cu12")
     return next(filter(None, map(tools.version, distributions)), None) or module(backend).__version__
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """Major, minor and patch. Packages of one release differ in what follows."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def cuda_of(backend: str) -> int | None:
+    """The major version of CUDA that the installed packages are for; `None` if they do not say, as JetPack's."""
+    found = [major for major in (12, 13) if tools.version(f"{backend}-cu{major}")]
+    # Both write the same files, so with both installed there is no telling.
+    return found[0] if len(found) == 1 else None
 
 
 def module(backend: str) -> Any:

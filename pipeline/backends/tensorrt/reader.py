@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from pipeline.backends.tensorrt.installation import numbers
 from pipeline.contract.files import Span
 from pipeline.errors import BundleError
 
@@ -101,8 +102,9 @@ def deserialize(trt: Any, runtime: Any, span: Span) -> Any:
 
 
 def _adapter(trt: Any, reader: SpanReader, callbacks: Callbacks) -> Any:
-    """TensorRT has `IStreamReaderV2` from 10.7 on. Without the base class's constructor, either one crashes."""
-    if hasattr(trt, "IStreamReaderV2"):
+    """Without the base class's constructor, either reader crashes."""
+    # TensorRT has the second from 10.7, but until 10.9 its binding writes to the GPU's memory as if it were the host's.
+    if hasattr(trt, "IStreamReaderV2") and numbers(trt.__version__)[:2] not in ((10, 7), (10, 8)):
 
         class Seeking(trt.IStreamReaderV2):
             def __init__(self) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import platform
-import re
 import sys
+from pathlib import Path
 
 from pipeline.backends import gpu
 from pipeline.backends.tensorrt import installation
+from pipeline.backends.tensorrt.installation import numbers
 from pipeline.config import TensorRTConfig
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
 from pipeline.contract.manifest import Target
 from pipeline.errors import InputError
 
@@ -37,13 +40,15 @@ def plan_target(backend: str, options: TensorRTConfig) -> Target:
             )
         default = ("sm75",) if device and device.architecture == "sm75" else _RTX_DEFAULT
         return Target(backend, version, tuple(sorted(options.gpus, key=RTX_GPUS.index)) or default)
-    if _numbers(version)[0] not in (10, 11):
+    if numbers(version)[0] not in (10, 11):
         raise InputError(f"TensorRT {version} is installed, but 10 or 11 is needed.\n{installation.REMEDIES[backend]}")
     if device is None:
         raise InputError(
             "the backend tensorrt builds on the target GPU, and this machine has no GPU.\n"
             "Run --steps export here and build from onnx/ on the target, or pass --backend tensorrt-rtx."
         )
+    if fault := _old_driver(backend, device):
+        raise InputError(f"tensorrt cannot build here: {fault}.")
     if options.gpus and options.gpus != [device.architecture]:
         raise InputError(
             f"tensorrt.gpus asks for {', '.join(options.gpus)}, but tensorrt builds for this machine's {device}.\n"
@@ -51,6 +56,26 @@ def plan_target(backend: str, options: TensorRTConfig) -> Target:
         )
     gpus = (device.architecture,)
     return Target(backend, version, gpus, this_platform(), options.version_compatible, options.hardware_compatibility)
+
+
+def assert_turing_serves(target: Target, component: ComponentSpec, graph: Path | None) -> None:
+    """TensorRT-RTX has no bf16 for Turing, and no matrix product in 32 bits. It does have such convolutions."""
+    if target.backend != "tensorrt-rtx" or "sm75" not in target.gpus or component.precision == "fp16":
+        return
+    if component.precision == "bf16" or (graph and _multiplies_matrices(graph)):
+        raise InputError(
+            f"{component.name} is in {component.precision}, but for Turing (sm75), tensorrt-rtx builds neither bf16 "
+            f"nor matrix products in fp32 or tf32.\nExport with --precision fp16, and with --set "
+            f"precision.{component.name}=fp16 if it has a precision of its own. Or leave sm75 out of tensorrt.gpus, "
+            "or use --backend tensorrt."
+        )
+
+
+def _multiplies_matrices(path: Path) -> bool:
+    from pipeline.backends import graphs
+
+    bodies = graphs.graphs_in(graphs.read_graph(path.name, Span.of(path)).graph)
+    return any(node.op_type in ("MatMul", "Gemm") for body in bodies for node in body.node)
 
 
 def this_platform() -> str:
@@ -64,7 +89,7 @@ def obstacle(target: Target) -> str | None:
         return f"{target.backend} engines need an NVIDIA GPU, and this machine has none"
     if version is None:
         return f"the engines need {target.backend} {target.version}, which is not installed"
-    built, here = _numbers(target.version), _numbers(version)
+    built, here = numbers(target.version), numbers(version)
     # A version-compatible engine loads in later releases, up to the next major one.
     if not (built <= here and here[0] <= built[0] + 1 if target.version_compatible else built == here):
         return f"the engines were built with {target.backend} {target.version}, but {version} is installed"
@@ -73,14 +98,26 @@ def obstacle(target: Target) -> str | None:
     any_since_ampere = target.hardware_compatibility == "ampere_plus" and device.capability >= _AMPERE
     if device.architecture not in target.gpus and not any_since_ampere:
         return f"the engines were built for {', '.join(target.gpus)}, but this machine's GPU is {device}"
+    if fault := _old_driver(target.backend, device):
+        return fault
     cuda = installation.torch_cuda()
     if cuda is None:
-        return "running engines needs a PyTorch with CUDA for device memory, and the installed one has none"
-    if _numbers(cuda)[0] > device.driver // 1000:
+        return "running engines needs a PyTorch with CUDA for device memory, and none is installed"
+    if numbers(cuda)[0] > device.driver // 1000:
         return f"PyTorch was built for CUDA {cuda}, but this machine's driver serves CUDA {device.driver // 1000}"
     return None
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    """Major, minor and patch. Packages of one release differ in what follows."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def _old_driver(backend: str, device: gpu.Gpu) -> str | None:
+    """TensorRT itself would only say that CUDA failed with error 35."""
+    needed, served = installation.cuda_of(backend), device.driver // 1000
+    if needed is None or needed <= served:
+        return None
+    packages = " ".join(
+        f"{backend}{suffix}" for suffix in ("", f"-cu{needed}", f"-cu{needed}-libs", f"-cu{needed}-bindings")
+    )
+    other = f", or run `pip uninstall {packages}` and `pip install {backend}-cu{served}`" if served >= 12 else ""
+    return (
+        f"the installed {backend} is for CUDA {needed}, but this machine's driver serves CUDA {served} "
+        f"(upgrade the driver{other})"
+    )

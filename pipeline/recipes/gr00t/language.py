@@ -33,7 +33,9 @@ class Llm(nn.Module):
         rotary = [(each * self.rotary_scale).to(hidden.dtype) for each in (angles.cos(), angles.sin())]
         bias, live = self._mask(attention_mask, hidden.dtype)
         # RTX has no NonZero, so each position looks up its row of the image features, and text positions drop it.
-        rows = (visual_pos_masks.flatten().long().cumsum(0) - 1).clamp(min=0).view(visual_pos_masks.shape)
+        in_row = _count_before(visual_pos_masks.int())
+        in_earlier_rows = _count_before(visual_pos_masks.sum(1, dtype=torch.int32)[None])[0]
+        rows = torch.where(visual_pos_masks, in_row + in_earlier_rows[:, None], 0)
         features = list(deepstack.values())
         for index, layer in enumerate(self.layers):
             if 0 < index <= len(features):
@@ -51,10 +53,16 @@ class Llm(nn.Module):
         whatever stands there reaches the actions.
         """
         positions = torch.arange(attention_mask.shape[1], device=attention_mask.device)
-        live = (attention_mask.cumsum(1) > 0)[..., None]
         allowed = (positions[:, None] >= positions) & (attention_mask != 0)[:, None]
+        live = allowed.sum(-1, keepdim=True, dtype=torch.int32) > 0
         bias = torch.where(allowed | ~live, 0.0, torch.finfo(dtype).min / 2)
         return bias[:, None].to(dtype), live.to(dtype)
+
+
+def _count_before(counts: Tensor) -> Tensor:
+    """For each place in each row, the sum of those before it. JetPack 6's TensorRT would make a loop of `cumsum`."""
+    places = torch.arange(counts.shape[1], device=counts.device)
+    return (counts[:, None] * (places[:, None] > places).int()).sum(-1, dtype=torch.int32)
 
 
 def _attend(attention: Any, hidden: Tensor, rotary: list[Tensor], bias: Tensor) -> Tensor:

@@ -41,8 +41,10 @@ def load(source: Source) -> Subject:
         # The other dimensions are padding, whose noise would only dilute an error.
         return {"actions": model.get_action(dict(inputs))["action_pred"][..., : len(labels)]}
 
-    def describe(recording: Recording, batch_size: int) -> dict[str, Any]:
+    def describe(recording: Recording, batch_size: int, precisions: Mapping[str, str]) -> dict[str, Any]:
         named = {"model_version": "n1d7", "export_mode": settings.export_mode, "embodiment_tag": robot.tag}
+        # NVIDIA's runtime takes the suffixes of these components' files from here.
+        named |= {f"{name}_precision": precisions[name] for name in ("vit", "llm", "dit") if name in precisions}
         return named | parts.measure(model, recording, batch_size) | {"observations": origin}
 
     return Subject(
