@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pipeline.runtime.bundle import Bundle, load_bundle
     from pipeline.runtime.streams import DeviceToHostStream, HostToDeviceStream
 
+__version__ = "0.1.0"
 __all__ = [
     "Bundle",
     "BundleError",

@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """`enginesmith build` for GR00T N1.7, under the name and the flags of NVIDIA's script.
 
-It runs in the current environment if that has enginesmith's dependencies. Otherwise it makes one in the checkout.
+It runs in the current environment if that has enginesmith-runtime, or enginesmith's dependencies. Otherwise it makes
+one in the checkout.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -48,7 +50,8 @@ def environment_for(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def main() -> None:
-    if not all(map(importlib.util.find_spec, _NEEDED)):
+    is_runtime = any(importlib.metadata.distributions(name="enginesmith-runtime"))
+    if not (is_runtime or all(map(importlib.util.find_spec, _NEEDED))):
         name, make = environment_for(sys.argv[1:])
         if Path(sys.prefix) == ROOT / name:
             sys.exit(f"error: {ROOT / name} lacks some of enginesmith's dependencies. Delete it, and run this again.")

@@ -16,6 +16,8 @@ def select_backend(name: str, options: TensorRTConfig) -> tuple[Backend, str]:
     """The backend to build with, and the reason for it."""
     name, reason = _automatic() if name == "auto" else (name, "it was asked for")
     if name == "onnxruntime":
+        if obstacle := OnnxRuntimeBackend().obstacle():
+            raise InputError(f"the backend onnxruntime, chosen because {reason}, cannot build: {obstacle}.")
         return OnnxRuntimeBackend(), reason
     return TensorRTBackend(targets.plan_target(name, options), options), reason
 
@@ -32,7 +34,7 @@ def _automatic() -> tuple[str, str]:
     if device and device.architecture not in targets.RTX_GPUS:
         raise InputError(
             f"this machine's GPU, {device}, is not one that TensorRT-RTX engines run on, and TensorRT is not "
-            f"installed.\n{installation.REMEDIES['tensorrt']}\n"
+            f"installed.\n{installation.remedy('tensorrt')}\n"
             "To build for other machines, pass --backend tensorrt-rtx or --backend onnxruntime."
         )
     if installation.version("tensorrt-rtx"):

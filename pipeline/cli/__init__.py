@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import click
 
+from pipeline import __version__
 from pipeline.cli import building, bundles, housekeeping, releases, terminal
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="enginesmith")
+@click.version_option(__version__)
 def enginesmith() -> None:
     """Turn a PyTorch model into a verified TensorRT engine bundle.
 

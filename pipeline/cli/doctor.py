@@ -10,11 +10,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline import __version__, cgroup
 from pipeline.backends import gpu
 from pipeline.backends.selection import select_backend
 from pipeline.cli import tables
 from pipeline.config import TensorRTConfig
 from pipeline.errors import InputError
+from pipeline.export import installation
 from pipeline.runner import memory
 from pipeline.store import tools
 from pipeline.store.cache import Cache
@@ -30,12 +32,24 @@ def examine(cache_dir: str | None) -> dict[str, Any]:
 
 def _checks(cache_dir: str | None) -> Iterator[tuple[str, str, str]]:
     yield "python", "ok", f"{platform.python_version()} on {sys.platform} {platform.machine()}"
+    own, lacking = tools.versions("enginesmith", "enginesmith-runtime"), installation.unmet()
+    if len(own) > 1:
+        yield "enginesmith", "problem", "enginesmith-runtime is installed over it; uninstall both, and install one"
+    else:
+        yield next(iter(own), "enginesmith"), "ok", __version__
     for name in _LIBRARIES:
-        version = tools.version(name)
-        yield name, "ok" if version else "problem", version or f"not installed; pip install {name}"
-    device = gpu.find_gpu()
-    yield "gpu", "ok" if device else "absent", str(device or "none found")
+        if version := tools.version(name):
+            yield name, "ok", version
+        else:
+            yield name, *(("absent", "not installed") if lacking else ("problem", f"not installed; pip install {name}"))
+    if lacking:
+        yield "exporter", "absent", "bundles run and onnx/ folders build here; to export, use `pip install .` elsewhere"
+    if device := gpu.find_gpu():
+        yield "gpu", "ok", f"{device}, with a driver for CUDA {device.driver // 1000}.{device.driver % 1000 // 10}"
+    else:
+        yield "gpu", "absent", "none found"
     yield "memory", "ok", f"{tables.size(memory.available())} free of {tables.size(memory.total())}"
+    yield "cores", "ok", str(cgroup.cpus())
     for name in (*_MODULES, "auto"):
         yield f"backend {name}", *_backend(name)
     folder = Cache(cache_dir).folder

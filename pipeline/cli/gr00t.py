@@ -60,6 +60,7 @@ def build_trt_pipeline(settings: tuple[str, ...], skip_compile: bool, as_json: b
     Exit status: 0 done; 1 a stage failed; 2 bad usage or input; 3 verification failed.
     """
     from pipeline.config.load import parse_settings
+    from pipeline.export import installation
     from pipeline.runner.request import STEPS, choose
 
     overrides = {key: value for flag, key in _KEYS.items() if (value := arguments.pop(flag)) is not None}
@@ -67,7 +68,9 @@ def build_trt_pipeline(settings: tuple[str, ...], skip_compile: bool, as_json: b
     exports = "export" in choose("--steps", arguments["steps"], STEPS)
     if exports and not (arguments["model"] or settings):
         raise click.UsageError("Missing option '--model-path'. Only --steps without export can do without it.")
-    if not exports and arguments["model"] not in (None, "demo") and importlib.util.find_spec("lerobot") is None:
-        logger.warning("lerobot is not installed, so onnx/ is used as it is, and is not held against --model-path")
+    lacks_lerobot = arguments["model"] != "demo" and importlib.util.find_spec("lerobot") is None
+    if not exports and arguments["model"] and (lacks_lerobot or installation.unmet()):
+        lacking = "lerobot" if lacks_lerobot else "the exporter"
+        logger.warning("%s is not installed, so onnx/ is used as it is, and is not held against --model-path", lacking)
         arguments["model"] = None
     building.run_build(as_json, overrides=overrides | parse_settings(settings), **arguments)

@@ -38,20 +38,24 @@ def init(folder: Path, as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--prove", is_flag=True, help="Also build, run and time the demo with each backend. It takes minutes.")
 @cache_dir_option
 @terminal.reports
-def doctor(cache_dir: str | None, as_json: bool) -> None:
+def doctor(prove: bool, cache_dir: str | None, as_json: bool) -> None:
     """Show what is installed, and what this machine can build and run."""
     from pipeline.cli.doctor import examine
+    from pipeline.cli.prove import rows_for_report, try_backends
 
     found = examine(cache_dir)
-    terminal.show(
-        as_json,
-        found,
-        lambda: tables.table([(each["name"], each["status"], each["detail"]) for each in found["checks"]]),
-    )
-    if not found["ok"]:
-        raise click.exceptions.Exit(1)
+    rows, status = [tuple(each.values()) for each in found["checks"]], int(not found["ok"])
+    if prove:
+        trials = try_backends()
+        status = next((each.exit_code for each in trials if each.exit_code), status)
+        rows = rows_for_report(found["checks"], trials)
+        found |= {"ok": not status, "proof": [each.to_json() for each in trials]}
+    terminal.show(as_json, found, lambda: tables.table(rows))
+    if status:
+        raise click.exceptions.Exit(status)
 
 
 @click.group()

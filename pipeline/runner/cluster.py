@@ -56,7 +56,7 @@ class RayExecutor:
             import ray
         except ImportError as error:
             raise InputError(
-                "--executor ray needs Ray.\nInstall the ray extra: pip install '.[ray]' in a checkout."
+                "--executor ray needs Ray.\nInstall the version that the cluster has: pip install ray==VERSION."
             ) from error
         self._ray: Any = ray
         self._connected_here = not ray.is_initialized()

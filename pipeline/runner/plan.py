@@ -16,7 +16,7 @@ from pipeline.runner.components import Made, Verifier, make, measure
 from pipeline.runner.publish import publish
 from pipeline.runner.request import Request
 from pipeline.runner.steps import Steps
-from pipeline.stages import adopt, bundle, foreign, placement, stamp
+from pipeline.stages import adopt, bundle, foreign, placement, stamp, verify
 from pipeline.stages.build import Backend, backend_of, build_step, builder_startup, select_backend
 from pipeline.stages.capture import Captured, Model, assert_current, capture_step, must_load
 from pipeline.stages.check import CHECKER_STARTUP
@@ -141,6 +141,8 @@ class Plan:
         else:
             why, remedy = self.backend.obstacle() or "", "Run it on the target GPU, or use --backend onnxruntime"
             self.level = "graph" if why else "engine"
+            if why and not self.request.on_cluster:
+                verify.assert_graphs_run(why)
         if list(LEVELS).index(self.level) < list(LEVELS).index(self.request.require):
             raise VerificationError(
                 f"--require {self.request.require} cannot be met: this run can reach only '{self.level}', because "

@@ -15,6 +15,7 @@ from pipeline.config import Config
 from pipeline.contract.documents import digest_of
 from pipeline.contract.profiles import AxisRange
 from pipeline.errors import InputError, StageError
+from pipeline.export import installation
 from pipeline.recipes import footprint, registry
 from pipeline.recipes.source import Source
 from pipeline.stages.step import Facts, Files, Step
@@ -76,6 +77,7 @@ class Captured:
 
 
 def find_model(config: Config, root: Path, digests: Digests) -> Model:
+    installation.assert_installed("loading a model")
     source = registry.locate(config, root, digests.folder)
     try:
         files = {label: [Stored(path, digests.of(path)) for path in paths] for label, paths in source.files.items()}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import Backend, LoadOptions
 from pipeline.contract.profiles import axis_ranges
+from pipeline.errors import InputError
 from pipeline.stages.capture import Captured, import_onnx
 from pipeline.stages.step import Files, Graph, Step, digests_of, spans_of
 from pipeline.store import tools
@@ -58,6 +59,15 @@ class Candidate:
         options = LoadOptions(literal=literal or not self.engine, takes_turns=several, allow_host_code=True)
         engine = backend.load(spec, backend.file_name(spec), spans_of(self.files), options)
         return LoadedComponent(spec, metadata, engine)
+
+
+def assert_graphs_run(why: str) -> None:
+    """Where the engines cannot run, and `why` says so, the graphs are verified in their place."""
+    if obstacle := OnnxRuntimeBackend().obstacle():
+        raise InputError(
+            f"nothing can be verified here: {why}. The graphs would stand in, but {obstacle}.\n"
+            "Install it, or leave verify out of --steps."
+        )
 
 
 def component_step(candidate: Candidate, metadata: Mapping[str, Any], limits: Mapping[str, float]) -> Step:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -21,6 +22,17 @@ def version(distribution: str) -> str | None:
 
 def versions(*distributions: str) -> dict[str, str]:
     return {name: found for name in distributions if (found := version(name))}
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """Major, minor and patch. Packages of one release differ in what follows."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def install_command(extra: str) -> str:
+    """How to add an extra to the distribution that is installed. The other one would replace a robot's packages."""
+    place = "./packaging/runtime" if version("enginesmith-runtime") else "."
+    return f"pip install '{place}[{extra}]' in a checkout"
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import Project, environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.xdist_group("ray")]
 
 MATRIX = "matrix:\n  batch_size: [1, 2]\n  precision: [fp32, fp16]\n"
 VARIANTS = [f"batch{batch}-{precision}" for batch in (1, 2) for precision in ("fp32", "fp16")]

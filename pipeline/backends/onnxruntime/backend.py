@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,7 +43,9 @@ class OnnxRuntimeBackend:
         self.load(component, component.onnx, folder_spans(folder), LoadOptions(literal=True)).close()
 
     def obstacle(self) -> str | None:
-        return None
+        if importlib.util.find_spec("onnxruntime"):
+            return None
+        return f"ONNX Runtime is not installed ({tools.install_command('cpu')})"
 
     def load(self, component: ComponentSpec, file: str, spans: Mapping[str, Span], options: LoadOptions) -> Engine:
         from pipeline.backends.onnxruntime.session import Session

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.backends import gpu
 from pipeline.backends.protocol import Engine, LoadOptions
-from pipeline.backends.tensorrt import targets
+from pipeline.backends.tensorrt import installation, targets
 from pipeline.backends.tensorrt.builder import build_engine, import_libraries
 from pipeline.config import TensorRTConfig
 from pipeline.contract.components import ComponentSpec
@@ -30,7 +30,11 @@ class TensorRTBackend:
         device = gpu.find_gpu() if self.target.backend == "tensorrt" else None
         return {
             "backend": self.target.backend,
-            "backend version": [self.target.version, tools.version("polygraphy")],
+            "backend version": [
+                self.target.version,
+                installation.cuda_of(self.target.backend),
+                tools.version("polygraphy"),
+            ],
             "target": [dataclasses.asdict(self.target), device and dataclasses.asdict(device)],
             "workspace size": self.options.workspace_mb,
         }

@@ -20,6 +20,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.manifest import Target
 from pipeline.contract.profiles import Profile
 from pipeline.errors import StageError
+from pipeline.store.tools import numbers
 
 #: TensorRT only warns of this, and then builds an engine that is wrong for part of its profile.
 _INCONSISTENT_PROFILE = "not self-consistent"
@@ -61,7 +62,7 @@ def build_engine(
         # By path, or the parser would not find the weights beside the graph. Precision lives in the graph.
         network = loaders.network_from_onnx_path(graph.name, strongly_typed=True)
         _assert_interface(component, network[1])
-        if target.backend == "tensorrt" and installation.numbers(target.version) < (10, 8):
+        if target.backend == "tensorrt" and numbers(target.version) < (10, 8):
             _warn_of_loops(component, network[1], target)
         if target.backend == "tensorrt-rtx":
             network[0].max_threads = 1

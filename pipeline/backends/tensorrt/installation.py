@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import re
 import runpy
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,6 @@ from pipeline.errors import InputError, summary
 from pipeline.store import tools
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
-REMEDIES = {
-    "tensorrt": "Install the tensorrt extra: pip install '.[tensorrt]' in a checkout. JetPack has its own TensorRT.",
-    "tensorrt-rtx": "Install it with pip install tensorrt-rtx, on x86-64 Linux or Windows.",
-}
 
 
 def version(backend: str) -> str | None:
@@ -27,9 +22,10 @@ def version(backend: str) -> str | None:
     return next(filter(None, map(tools.version, distributions)), None) or module(backend).__version__
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    """Major, minor and patch. Packages of one release differ in what follows."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+def remedy(backend: str) -> str:
+    if backend == "tensorrt":
+        return f"Install the tensorrt extra: {tools.install_command('tensorrt')}. JetPack has its own TensorRT."
+    return "Install it with pip install 'tensorrt-rtx==1.7.*', on x86-64 Linux or Windows."
 
 
 def cuda_of(backend: str) -> int | None:
@@ -43,7 +39,7 @@ def module(backend: str) -> Any:
     try:
         return importlib.import_module(_MODULES[backend])
     except (ImportError, OSError) as error:
-        raise InputError(f"{backend} cannot be imported ({summary(error)}).\n{REMEDIES[backend]}") from error
+        raise InputError(f"{backend} cannot be imported ({summary(error)}).\n{remedy(backend)}") from error
 
 
 def torch_cuda() -> str | None:

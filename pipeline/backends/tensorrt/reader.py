@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.backends.tensorrt.installation import numbers
 from pipeline.contract.files import Span
 from pipeline.errors import BundleError
+from pipeline.store.tools import numbers
 
 CHUNK = 4 << 20
 

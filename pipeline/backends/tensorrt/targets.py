@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pipeline.backends import gpu
 from pipeline.backends.tensorrt import installation
-from pipeline.backends.tensorrt.installation import numbers
 from pipeline.config import TensorRTConfig
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.contract.manifest import Target
 from pipeline.errors import InputError
+from pipeline.store.tools import numbers
 
 RTX_GPUS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 #: Turing is served on request only.
@@ -25,7 +25,7 @@ def plan_target(backend: str, options: TensorRTConfig) -> Target:
     """The target of a build on this machine. `InputError` if it cannot be built here."""
     version = installation.version(backend)
     if version is None:
-        raise InputError(f"the backend {backend} is not installed.\n{installation.REMEDIES[backend]}")
+        raise InputError(f"the backend {backend} is not installed.\n{installation.remedy(backend)}")
     device = gpu.find_gpu()
     if backend == "tensorrt-rtx":
         if options.version_compatible or options.hardware_compatibility != "none":
@@ -41,7 +41,7 @@ def plan_target(backend: str, options: TensorRTConfig) -> Target:
         default = ("sm75",) if device and device.architecture == "sm75" else _RTX_DEFAULT
         return Target(backend, version, tuple(sorted(options.gpus, key=RTX_GPUS.index)) or default)
     if numbers(version)[0] not in (10, 11):
-        raise InputError(f"TensorRT {version} is installed, but 10 or 11 is needed.\n{installation.REMEDIES[backend]}")
+        raise InputError(f"TensorRT {version} is installed, but 10 or 11 is needed.\n{installation.remedy(backend)}")
     if device is None:
         raise InputError(
             "the backend tensorrt builds on the target GPU, and this machine has no GPU.\n"
@@ -116,7 +116,11 @@ def _old_driver(backend: str, device: gpu.Gpu) -> str | None:
     packages = " ".join(
         f"{backend}{suffix}" for suffix in ("", f"-cu{needed}", f"-cu{needed}-libs", f"-cu{needed}-bindings")
     )
-    other = f", or run `pip uninstall {packages}` and `pip install {backend}-cu{served}`" if served >= 12 else ""
+    other = (
+        f", or run `pip uninstall {packages}` and `pip install {backend}-cu{served}`, and build again"
+        if served >= 12
+        else ""
+    )
     return (
         f"the installed {backend} is for CUDA {needed}, but this machine's driver serves CUDA {served} "
         f"(upgrade the driver{other})"
