@@ -121,7 +121,8 @@ def _write_embodiment(folder: Path, tag: str, cameras: list[str]) -> None:
     modalities["action"]["delta_indices"] = list(range(16))
     modalities["action"]["action_configs"] = [{"rep": "ABSOLUTE", "type": "NON_EEF", "format": "DEFAULT"}] * len(ACTION)
     images = {"image_target_size": [256, 256], "shortest_image_edge": 256, "crop_fraction": 0.95}
-    processor = {"modality_configs": {tag: modalities}, "use_albumentations": True, "max_action_horizon": 40, **images}
+    sizes = {"max_action_horizon": 40, "max_state_dim": 132, "max_action_dim": 132}
+    processor = {"modality_configs": {tag: modalities}, "use_albumentations": True, **sizes, **images}
     documents = {
         "processor_config.json": {"processor_class": "Gr00tN1d7Processor", "processor_kwargs": processor},
         "statistics.json": {tag: {"state": statistics(STATE), "action": statistics(ACTION)}},

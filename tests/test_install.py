@@ -8,6 +8,7 @@ import sysconfig
 
 import pytest
 
+from pipeline import __version__
 from tests.support import ROOT
 
 
@@ -16,6 +17,20 @@ def call(*command, cwd=None):
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["folder", "git"])
+def test_the_runtime_installs_without_torch_and_runs_a_released_bundle(tmp_path, origin):
+    if origin == "git" and not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("this is no git checkout")
+    url = f"enginesmith-runtime[cpu] @ git+{ROOT.as_uri()}#subdirectory=packaging/runtime"
+    call(sys.executable, "-m", "venv", tmp_path / "venv")
+    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/enginesmith"
+    call(python, "-m", "pip", "install", url if origin == "git" else f"{ROOT}/packaging/runtime[cpu]")
+    assert "torch" not in call(python, "-m", "pip", "list")
+    assert "matched PyTorch" in call(command, "check", ROOT / "tests/fixtures/0.1.0/model.espack", "--run")
+    assert __version__ in call(command, "--version")
 
 
 @pytest.mark.slow

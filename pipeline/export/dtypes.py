@@ -52,23 +52,39 @@ def accumulate_in_fp32(model: ir.Model) -> None:
                     if value is not None:
                         value.dtype = _FP16
                 if node.op_type == "Gemm":
-                    _add_bias_afterwards(graph, node)
+                    _leave_bare_product(graph, node)
                 _compute_in(graph, node, _FP16, _FLOAT)
 
 
-def _add_bias_afterwards(graph: ir.Graph, gemm: ir.Node) -> None:
-    """With a bias between the casts, TensorRT-RTX 1.7 makes a true fp32 product, with weights of twice the size."""
-    if len(gemm.inputs) < 3 or (bias := gemm.inputs[2]) is None:
-        return
+def _leave_bare_product(graph: ir.Graph, gemm: ir.Node) -> None:
+    """With a bias or a factor between the casts, TensorRT-RTX 1.7 makes a true fp32 product of twice the size."""
+
+    def step(operator: str, *operands: ir.Value | None) -> ir.Node:
+        node = ir.node(operator, operands, metadata_props=dict(gemm.metadata_props))
+        node.outputs[0].dtype = _FP16
+        return node
+
+    def constant(value: float) -> ir.Value:
+        graph.insert_before(gemm, node := ir.node("Constant", [], {"value": ir.tensor(value, dtype=_FP16)}))
+        return node.outputs[0]
+
+    def scaled(value: ir.Value | None, factor: float) -> ir.Value | None:
+        if factor == 1:
+            return value
+        graph.insert_before(gemm, node := step("Mul", value, constant(factor)))
+        return node.outputs[0]
+
+    alpha, beta = (gemm.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+    bias, result = next(iter(gemm.inputs[2:]), None), gemm.outputs[0]
+    gemm.attributes["alpha"] = ir.AttrFloat32("alpha", 1.0)
     gemm.resize_inputs(2)
-    nodes, notes = [], gemm.metadata_props
-    if (beta := gemm.attributes.get_float("beta", 1.0)) != 1.0:
-        nodes.append(ir.node("Constant", [], {"value": ir.tensor(beta, dtype=_FP16)}))
-        nodes.append(ir.node("Mul", [bias, nodes[0].outputs[0]], metadata_props=dict(notes)))
-        bias = nodes[-1].outputs[0]
-    nodes.append(ir.node("Add", [gemm.outputs[0], bias], metadata_props=dict(notes)))
-    nodes[-1].outputs[0].dtype = _FP16
-    _follow(graph, gemm.outputs[0], nodes)
+    if bias is not None:
+        _follow(graph, result, [step("Add", result, scaled(bias, beta))])
+    # A factor goes where it cannot cause an overflow.
+    if abs(alpha) > 1:
+        _follow(graph, result, [step("Mul", result, constant(alpha))])
+    else:
+        gemm.replace_input_with(0, scaled(gemm.inputs[0], alpha))
 
 
 def _infer_types(model: ir.Model) -> None:

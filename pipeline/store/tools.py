@@ -29,12 +29,6 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def install_command(extra: str) -> str:
-    """How to add an extra to the distribution that is installed. The other one would replace a robot's packages."""
-    place = "./packaging/runtime" if version("enginesmith-runtime") else "."
-    return f"pip install '{place}[{extra}]' in a checkout"
-
-
 @functools.cache
 def own_code() -> str:
     """A digest of enginesmith's source, which changes more often than its version number."""

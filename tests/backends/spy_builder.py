@@ -7,6 +7,7 @@ nothing in RTX, is imitated.
 
 import contextlib
 import json
+import os
 import sys
 import threading
 from pathlib import Path
@@ -69,9 +70,14 @@ if backend == "tensorrt":
     trt.IBuilderConfig.set_timing_cache = set_timing_cache
     trt.IBuilderConfig.get_timing_cache = lambda _: in_use[-1]
 
+precision, release = os.environ.get("SPY_PRECISION", "fp32"), os.environ.get("SPY_RELEASE", "11.1.0")
 graph = '<ir_version: 9, opset_import: ["": 18]> g (float[2, seq_len] x) => (float[2, seq_len] y) { y = Relu(x) }'
+if "SPY_CUMSUM" in os.environ:
+    graph = graph.replace("y = Relu(x)", "a = Constant<value_int=1>() [CumSum_0] y = CumSum(x, a)")
 onnx.save(onnx.parser.parse_model(graph), folder / "head.onnx")
-target = Target(backend, "11.1.0", ("sm86", "sm120"), None, options.version_compatible, options.hardware_compatibility)
+target = Target(backend, release, ("sm86", "sm120"), None, options.version_compatible, options.hardware_compatibility)
 profile = {"x": {"min": [2, 1], "opt": [2, 6], "max": [2, 40]}}
-TensorRTBackend(target, options).build(component(), {"head.onnx": folder / "head.onnx"}, profile, folder)
+TensorRTBackend(target, options).build(
+    component(precision=precision), {"head.onnx": folder / "head.onnx"}, profile, folder
+)
 print(json.dumps(seen))

@@ -10,21 +10,24 @@ from pipeline import InputError, StageError, load_bundle
 from pipeline.backends import gpu
 from pipeline.backends.selection import select_backend
 from pipeline.backends.tensorrt import installation, targets
-from pipeline.config import TensorRTConfig
+from pipeline.config import Config, TensorRTConfig
 from pipeline.contract.manifest import Target
-from tests.handmade import write_bundle
+from pipeline.stages.placement import cluster_backend
+from tests.handmade import component, write_bundle
 from tests.support import environment
 
 ADA, HOPPER, TURING = gpu.Gpu("RTX 4090", 89, 13000), gpu.Gpu("H100", 90, 13000), gpu.Gpu("RTX 2080", 75, 13000)
+OLD_DRIVER = gpu.Gpu("RTX 4090", 89, 12080)
 BUILT = Target("tensorrt", "10.9.0.34", ("sm89",), targets.this_platform())
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    def describe(device=ADA, tensorrt="10.9.0.34", rtx="1.7.1", cuda="13.0"):
+    def describe(device=ADA, tensorrt="10.9.0.34", rtx="1.7.1", cuda="13.0", wheel=None):
         monkeypatch.setattr(gpu, "find_gpu", lambda: device)
         monkeypatch.setattr(installation, "version", {"tensorrt": tensorrt, "tensorrt-rtx": rtx}.get)
         monkeypatch.setattr(installation, "torch_cuda", lambda: cuda)
+        monkeypatch.setattr(installation, "cuda_of", lambda _: wheel)
 
     return describe
 
@@ -52,6 +55,7 @@ def test_auto_takes_the_best_backend_that_builds_here(machine, setup, backend, g
         ({"tensorrt": None}, "tensorrt", {}, "not installed"),
         ({"tensorrt": "8.6.1"}, "tensorrt", {}, "8.6.1 is installed, but 10 or 11"),
         ({"device": None}, "tensorrt", {}, "no GPU"),
+        ({"device": OLD_DRIVER, "wheel": 13}, "auto", {}, "for CUDA 13, but .* CUDA 12 .*pip install tensorrt-cu12"),
         ({}, "tensorrt", {"gpus": "9.0"}, "sm90.*sm89"),
         ({}, "tensorrt-rtx", {"gpus": "sm90"}, "sm90.*sm89"),
         ({}, "tensorrt-rtx", {"version_compatible": True}, "need --backend tensorrt"),
@@ -73,6 +77,7 @@ def test_the_fingerprint_follows_all_that_changes_an_engine_and_nothing_else(mac
         fingerprint(),
         fingerprint({"tensorrt": "11.1.0"}),
         fingerprint({"device": gpu.Gpu("L4", 89, 13000)}),
+        fingerprint({"wheel": 12}),
         fingerprint(workspace_mb=64),
         fingerprint(version_compatible=True),
         fingerprint(hardware_compatibility="ampere_plus"),
@@ -94,7 +99,12 @@ def test_the_fingerprint_follows_all_that_changes_an_engine_and_nothing_else(mac
         ({"device": TURING}, {"hardware_compatibility": "ampere_plus"}, "sm89, but .*sm75"),
         ({}, {"platform": "os2-m68k"}, f"os2-m68k, but this machine is {BUILT.platform}"),
         ({"cuda": None}, {}, "PyTorch with CUDA"),
-        ({"device": gpu.Gpu("RTX 4090", 89, 12080)}, {}, "CUDA 13.0, but .* CUDA 12"),
+        ({"device": OLD_DRIVER}, {}, "CUDA 13.0, but .* CUDA 12"),
+        (
+            {"device": OLD_DRIVER, "cuda": "12.8", "wheel": 13},
+            {"backend": "tensorrt-rtx", "version": "1.7.1"},
+            "tensorrt-rtx is for CUDA 13, but .* CUDA 12 .*pip install tensorrt-rtx-cu12",
+        ),
     ],
 )
 def test_the_wrong_machine_is_named_with_both_values_before_loading(machine, tmp_path, setup, target, words):
@@ -115,6 +125,20 @@ def test_the_wrong_machine_is_named_with_both_values_before_loading(machine, tmp
 def test_a_compatible_machine_is_no_obstacle(machine, setup, target):
     machine(**setup)
     assert targets.obstacle(dataclasses.replace(BUILT, **target)) is None
+
+
+@pytest.mark.skipif(not installation.version("tensorrt-rtx"), reason="TensorRT-RTX is not installed")
+def test_the_wheels_cuda_is_read_from_its_name():
+    assert installation.cuda_of("tensorrt-rtx") in (12, 13)
+
+
+@pytest.mark.parametrize("action", ["build", "load"])
+def test_a_node_with_another_release_than_the_one_that_was_asked_is_refused(machine, tmp_path, action):
+    machine(tensorrt="10.15.1")
+    answer = {"target": dataclasses.asdict(BUILT), "fingerprint": {}, "obstacle": None}
+    backend = cluster_backend(Config(backend="tensorrt"), answer)[0]
+    with pytest.raises(InputError, match=r"the node .* has tensorrt 10\.15\.1, but this run builds with 10\.9"):
+        getattr(backend, action)(component(), {}, {}, tmp_path)
 
 
 def test_torchs_cuda_is_found_without_importing_torch():

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -62,6 +63,33 @@ def test_doctor_names_the_backend_that_auto_takes():
     checks = {check["name"]: check for check in found["checks"]}
     assert checks["gpu"]["status"] == "absent"
     assert checks["backend auto"]["detail"].startswith("tensorrt-rtx, because")
+
+
+def test_doctor_proves_what_it_can_without_a_gpu_and_says_what_it_left_out(tmp_path):
+    result = enginesmith("doctor", "--prove", env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}).assert_ok()
+    rows = {cells[0]: cells[1:] for line in result.stdout.splitlines() if (cells := re.split(" {2,}", line))}
+    assert [(name, cells[0]) for name, cells in rows.items()][3:] == [
+        ("tensorrt", "left out"),
+        ("tensorrt-rtx: build", "ok"),
+        ("tensorrt-rtx: run, time, CUDA graphs", "left out"),
+        *((f"onnxruntime: {stage}", "ok") for stage in ("build", "run", "time")),
+    ]
+    assert rows["tensorrt-rtx: build"][1].startswith("7 components in bf16")
+    assert re.fullmatch(r"a chunk takes [\d.]+ ms on the CPU; in PyTorch, [\d.]+ ms", rows["onnxruntime: time"][1])
+    assert not list(tmp_path.glob("enginesmith-*"))
+
+
+def test_a_trial_that_crashes_fails_the_proof_and_is_in_the_table(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'demo' in sys.orig_argv:\n    os.kill(os.getpid(), 9)\n"
+    )
+    result = enginesmith("doctor", "--prove", "--json", env={"PYTHONPATH": str(tmp_path)})
+    assert (result.status, result.json["ok"]) == (1, False)
+    assert result.json["proof"][-1] == {
+        "name": "onnxruntime: build",
+        "status": "failed",
+        "detail": "it crashed, with status -9",
+    }
 
 
 def test_prune_empties_the_cache_and_leaves_the_bundle(project):

@@ -135,13 +135,22 @@ def test_a_wrong_engine_fails_verification_although_its_graph_is_right(built, pr
     assert project.published() == before
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("backend", REAL)
 def test_a_narrow_precision_is_verified_and_timed_on_the_gpu(tmp_path, backend, precision):
     skip_unless_it_runs(backend)
     arguments = ("--backend", backend, "--precision", precision, "--require", "engine", "--steps", "all")
     timed = Project.create(tmp_path).build(*arguments).assert_ok().json["benchmark"]["whole_model"]
     assert min(timed["engine"]["median_ms"], timed["eager"]["median_ms"]) > 0
+
+
+@pytest.mark.parametrize("backend", REAL)
+def test_doctor_proves_the_gpu(tmp_path, backend):
+    skip_unless_it_runs(backend)
+    proof = {
+        each["name"]: each["status"] for each in Project(tmp_path).run("doctor", "--prove", "--json").json["proof"]
+    }
+    assert [proof[f"{backend}: {stage}"] for stage in ("build", "run", "time", "CUDA graphs")] == ["ok"] * 4
 
 
 @pytest.mark.parametrize("backend", REAL)

@@ -35,6 +35,11 @@ for gpu in ("sm89", "sm90"):
         found[gpu] = executor.run(Task("build head", seen, (), 0, gpu, None, 600), lambda: None)
     except InputError as error:
         found[gpu] = str(error)
+found["memory"] = [
+    executor.placement(Task("export head", seen, (), 50 << 20, None, None, 600, model_memory=size))["memory"]
+    for size in (0, 100 << 20, 1 << 50)
+]
+found["most"] = max(node["Resources"]["memory"] for node in ray.nodes())
 executor.close()
 print(json.dumps(found))
 """
@@ -92,4 +97,5 @@ def test_a_step_that_needs_a_gpu_goes_to_a_node_of_its_type(cluster, tmp_path):
     command = [*cluster.prefix, sys.executable, "-c", PLACE, tmp_path]
     found = json.loads(subprocess.check_output(command, env=environment(**cluster.env), timeout=600))
     assert (found["nodes"], found["sm89"]) == (2, {"gpu": "0"})
+    assert found["memory"] == [450 << 20, 550 << 20, found["most"]]
     assert "sm90, but the cluster has L4" in found["sm90"]

@@ -69,6 +69,12 @@ def test_it_builds_under_nvidias_names_at_verification_none(folder):
     build(folder, "--precision", "fp16").assert_fails(2, "fp16", "bf16")
 
 
+def test_its_vision_tower_takes_tf32_as_in_nvidias_builder(folder):
+    build(folder, "--set", "precision.vit=tf32").assert_ok()
+    assert [each["precision"] for each in components(folder).values()] == ["bf16", "bf16", "tf32"]
+    build(folder, "--set", "precision.llm=tf32").assert_fails(2, "tf32", "bf16")
+
+
 def test_without_metadata_it_needs_default_hints_and_the_graphs_correct_them(folder):
     (folder / "export_metadata.json").unlink()
     build(folder).assert_fails(2, "export_metadata.json", "--allow-default-hints")

@@ -45,7 +45,7 @@ class OnnxRuntimeBackend:
     def obstacle(self) -> str | None:
         if importlib.util.find_spec("onnxruntime"):
             return None
-        return f"ONNX Runtime is not installed ({tools.install_command('cpu')})"
+        return "ONNX Runtime is not installed (pip install './packaging/runtime[cpu]' in a checkout)"
 
     def load(self, component: ComponentSpec, file: str, spans: Mapping[str, Span], options: LoadOptions) -> Engine:
         from pipeline.backends.onnxruntime.session import Session

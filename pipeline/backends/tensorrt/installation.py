@@ -24,7 +24,9 @@ def version(backend: str) -> str | None:
 
 def remedy(backend: str) -> str:
     if backend == "tensorrt":
-        return f"Install the tensorrt extra: {tools.install_command('tensorrt')}. JetPack has its own TensorRT."
+        # The other distribution would replace a robot's packages.
+        place = "./packaging/runtime" if tools.version("enginesmith-runtime") else "."
+        return f"Install the tensorrt extra: pip install '{place}[tensorrt]' in a checkout. JetPack has its own."
     return "Install it with pip install 'tensorrt-rtx==1.7.*', on x86-64 Linux or Windows."
 
 

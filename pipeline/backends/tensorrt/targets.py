@@ -75,7 +75,8 @@ def _multiplies_matrices(path: Path) -> bool:
     from pipeline.backends import graphs
 
     bodies = graphs.graphs_in(graphs.read_graph(path.name, Span.of(path)).graph)
-    return any(node.op_type in ("MatMul", "Gemm") for body in bodies for node in body.node)
+    # An Einsum of one operand only transposes or sums.
+    return any(node.op_type in ("MatMul", "Gemm", "Einsum") and node.input[1:] for body in bodies for node in body.node)
 
 
 def this_platform() -> str:

@@ -35,7 +35,7 @@ class Llm(nn.Module):
         # RTX has no NonZero, so each position looks up its row of the image features, and text positions drop it.
         in_row = _count_before(visual_pos_masks.int())
         in_earlier_rows = _count_before(visual_pos_masks.sum(1, dtype=torch.int32)[None])[0]
-        rows = torch.where(visual_pos_masks, in_row + in_earlier_rows[:, None], 0)
+        rows = torch.where(visual_pos_masks, in_row + in_earlier_rows[:, None], 0).long()
         features = list(deepstack.values())
         for index, layer in enumerate(self.layers):
             if 0 < index <= len(features):

@@ -2,6 +2,7 @@
 
 import shutil
 
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -33,6 +34,9 @@ def test_the_metadata_counts_for_one_sample(demo_rtx):
         "embodiment_tag": "new_embodiment",
         "batch_size": 2,
         "precision": "bf16",
+        "vit_precision": "fp32",
+        "llm_precision": "bf16",
+        "dit_precision": "bf16",
         "sa_seq_len": 41,
         "vl_seq_len": length,
         "llm_seq_len": length,
@@ -52,6 +56,11 @@ def test_the_metadata_counts_for_one_sample(demo_rtx):
     }
     assert set(REQUIRED_EXPORT_METADATA_KEYS) <= set(expected)
     assert {key: demo_rtx.metadata[key] for key in expected} == expected
+
+
+def test_no_graph_has_a_cumulative_sum_which_jetpacks_tensorrt_would_make_a_loop_of(demo_rtx):
+    graphs = [onnx.load(path, load_external_data=False).graph for path in demo_rtx.out.glob("onnx/*.onnx")]
+    assert {node.op_type for graph in graphs for node in graph.node} & {"CumSum", "Softmax"} == {"Softmax"}
 
 
 def test_the_grid_follows_the_cameras(demo_cpu):
