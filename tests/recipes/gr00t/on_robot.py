@@ -7,6 +7,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -49,11 +50,11 @@ observation = {
     "language": {keys["language"][0]: [["put the bowl on the stove"]]},
 }
 noise = torch.randn(1, 40, 132).bfloat16()
-torch.randn = lambda *_, dtype, **__: noise.to(dtype)  # The same in either precision.
 
 
 def actions():
-    return np.concatenate(list(policy.get_action(observation)[0].values()), -1)
+    with mock.patch("torch.randn", lambda *_, dtype, **__: noise.to(dtype)):  # The same in either precision.
+        return np.concatenate(list(policy.get_action(observation)[0].values()), -1)
 
 
 with load_bundle(sys.argv[2]) as bundle:
