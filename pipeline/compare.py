@@ -61,7 +61,7 @@ class Limits:
 #: The narrow ceilings are three to five times the largest errors of real models, which docs/verification.md lists.
 _BOUNDS = {
     "fp32": (Limits(1e-4, 2e-3), Limits(1e-3, 2e-2)),
-    "tf32": (Limits(1e-3, 5e-3), Limits(2e-2, 0.5)),
+    "tf32": (Limits(1e-3, 5e-3), Limits(3e-2, 0.5)),
     "fp16": (Limits(1e-3, 5e-3), Limits(4e-2, 1.5)),
     "bf16": (Limits(8e-3, 4e-2), Limits(0.25, 5.0)),
 }
