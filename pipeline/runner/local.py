@@ -131,8 +131,8 @@ class LocalExecutor:
         return True
 
     def _fits(self, task: Task, host_key: bytes | None) -> bool:
-        need = task.memory + BASE_MEMORY
-        planned = sum(each.task.memory + BASE_MEMORY for each in self._running)
+        need = _need(task, host_key)
+        planned = sum(_need(each.task, each.host_key) for each in self._running)
         # A host that is still to load its model holds little now, so what counts is what it will hold.
         hosts = {host_key, *self._hosts, *(each.host_key for each in self._running)}
         planned += sum(self._host_sizes.get(key, int(_UNSEEN_MODEL_SHARE * self._total)) for key in hosts if key)
@@ -263,6 +263,11 @@ class LocalExecutor:
                 f"{task.label} was stopped: it passed the time limit of {task.time_limit:g} seconds.\n"
                 "Raise limits.seconds."
             )
+
+
+def _need(task: Task, host_key: bytes | None) -> int:
+    """The bytes that a task adds. Without a host, as on a GPU, it loads a model of its own."""
+    return BASE_MEMORY + task.memory + (0 if host_key else task.model_memory)
 
 
 def _dump(call: object) -> bytes:

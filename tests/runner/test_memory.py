@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from pipeline.runner import memory
 from pipeline.runner.local import LocalExecutor
 from pipeline.runner.task import Task
@@ -31,3 +33,14 @@ def test_a_model_is_not_loaded_again_beside_the_build_that_it_made_room_for(tmp_
         run("second export", dict, [Path.cwd], 0)
         build.result()
     assert starts["second export"] - starts["build"] >= 1
+
+
+def test_a_step_on_the_gpu_does_not_load_a_second_model_beside_the_hosts(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "total", lambda: 2000 * MIB)
+    monkeypatch.setattr(memory, "held_by", lambda pid: 700 * MIB)
+    with contextlib.closing(LocalExecutor(tmp_path, jobs=2)) as executor:
+        before = set(psutil.Process().children())
+        executor.run(Task("export", dict, [Path.cwd], 0, None, None, 300), lambda: None)
+        (host,) = set(psutil.Process().children()) - before
+        executor.run(Task("verify", dict, [Path.cwd], 0, "sm89", None, 300, model_memory=700 * MIB), lambda: None)
+        assert not host.is_running()
