@@ -71,7 +71,7 @@ Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Number, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
-Precision = Annotated[Literal["fp32", "tf32", "fp16", "bf16"], Word]
+Precision = Annotated[Literal["tf32", "fp32", "fp16", "bf16"], Word]
 BackendName = Annotated[Literal["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"], Word]
 Gpu = Annotated[str, BeforeValidator(_gpu)]
 Listed = BeforeValidator(_listed)
