@@ -41,8 +41,9 @@ def test_a_branch_between_two_lengths_is_found(tmp_path):
         run_module(tmp_path, model, two_sequences, TWO_LENGTHS)
 
 
-def test_a_squeeze_that_bites_at_one_inner_length_is_found(tmp_path):
-    model = Formula(lambda _, x: x.mT[..., 7:].squeeze(-1).softmax(-1).flatten(1))
+@pytest.mark.parametrize("cut", [lambda x: x[..., 7:], lambda x: x[..., :-7], lambda x: x[..., 3:20][..., 4:]])
+def test_a_squeeze_that_bites_at_one_inner_length_is_found(tmp_path, cut):
+    model = Formula(lambda _, x: cut(x.mT).squeeze(-1).softmax(-1).flatten(1))
     with pytest.raises(StageError, match="length=8"):
         run_module(tmp_path, model, engine=False)
 
