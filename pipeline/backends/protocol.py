@@ -47,9 +47,6 @@ class Backend(Protocol):
     def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
         """Raise `InputError` for what the target is known to lack. Before the export, there is no `graph` yet."""
 
-    def import_builder(self) -> None:
-        """Import what `build` needs, without touching a GPU. It only saves `build` that time."""
-
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         """Write a component's files into a folder. `graph` holds its ONNX file and that file's side files."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import json
 import logging
@@ -12,7 +11,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline import errors, log
@@ -26,12 +24,11 @@ _BOOTSTRAP = (
     "import sys; count = int(sys.argv[1]); sys.path[:] = sys.argv[2 : 2 + count]; arguments = sys.argv[2 + count :]; "
     "del sys.argv[1:]; from pipeline.runner.worker import main; main(*arguments)"
 )
-_ADDR_NO_RANDOMIZE = 0x0040000
 #: Those libraries warn of things that are no fault, such as a missing GPU. Their real failures become our errors.
 _CHATTY = ("pipeline.tensorrt", "pipeline.polygraphy")
 
 
-def start(mode: str, folder: Path, fixed_addresses: bool = False) -> subprocess.Popen[bytes]:
+def start(mode: str, folder: Path) -> subprocess.Popen[bytes]:
     """Start a child in a session of its own, so that Ctrl-C reaches the parent alone, which then stops it."""
     paths = [str(Path(entry).absolute()) for entry in sys.path]
     paths += [home for home in [str(Path(errors.__file__).parent.parent)] if home not in paths]
@@ -55,10 +52,7 @@ def start(mode: str, folder: Path, fixed_addresses: bool = False) -> subprocess.
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
     }
-    if fixed_addresses:
-        # glibc's cache of freed blocks would carry the lengths of earlier paths into the addresses of later blocks.
-        settings["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
-    with (folder / "output").open("ab") as output, _without_random_addresses(fixed_addresses):
+    with (folder / "output").open("ab") as output:
         return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -67,21 +61,6 @@ def start(mode: str, folder: Path, fixed_addresses: bool = False) -> subprocess.
             env=os.environ | settings,
             start_new_session=True,
         )
-
-
-@contextlib.contextmanager
-def _without_random_addresses(wanted: bool) -> Iterator[None]:
-    """For the processes that this thread starts. Some containers refuse, and then nothing changes."""
-    personality = ctypes.CDLL(None).personality if wanted and sys.platform == "linux" else None
-    before = personality(0xFFFFFFFF) if personality else -1
-    if personality is None or before == -1:
-        yield
-        return
-    personality(before | _ADDR_NO_RANDOMIZE)
-    try:
-        yield
-    finally:
-        personality(before)
 
 
 def tell(process: subprocess.Popen[bytes], line: bytes) -> None:

@@ -23,7 +23,7 @@ from pipeline import cgroup, log
 from pipeline.errors import StageError
 from pipeline.runner import children, memory, worker
 from pipeline.runner.task import BASE_MEMORY, Cancelled, Task
-from pipeline.stages.step import Facts, Startup
+from pipeline.stages.step import Facts
 
 _POLL_SECONDS = 0.01
 #: The shares of the machine's memory that one step may take, and that steps are planned to take together.
@@ -41,14 +41,6 @@ class _Host:
     process: subprocess.Popen[bytes]
     relay: children.Relay
     users: int = 0
-
-
-@dataclass(frozen=True)
-class _Worker:
-    """A fresh process, which waits for a task in its folder."""
-
-    process: subprocess.Popen[bytes]
-    folder: Path
 
 
 @dataclass(eq=False)
@@ -72,8 +64,6 @@ class LocalExecutor:
         self._hosts: dict[bytes, _Host] = {}
         #: The memory that each host held, which it needs again if it was dropped.
         self._host_sizes: dict[bytes, int] = {}
-        #: Workers that were started ahead of their tasks, by their startup.
-        self._spares: dict[bytes, _Worker] = {}
         self._closed = False
         # Linux signals a child when the thread that started it ends, so one lasting thread starts them all.
         self._starter = ThreadPoolExecutor(1)
@@ -83,7 +73,6 @@ class LocalExecutor:
         host_key = _dump(task.preloads[0]) if task.preloads and sys.platform == "linux" and not task.gpu else None
         with self._admitted(task, host_key) as running:
             on_start()
-            self._start_spares(task)
             folder, status = self._forked(running, host_key) if host_key else self._fresh(running)
         log.record(log.VERBOSE, f"{task.label}: its process held at most {running.peak >> 20} MiB")
         return children.outcome(task.label, folder, status)
@@ -93,7 +82,6 @@ class LocalExecutor:
             self._closed = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._running)
-            self._stop_spares()
             while self._hosts:
                 children.stop(self._hosts.popitem()[1].process)
         self._starter.shutdown()
@@ -125,7 +113,6 @@ class LocalExecutor:
         if self._running:
             return False
         # It runs alone. A model that it does not need is dropped, and loaded again if a later step needs it.
-        self._stop_spares()
         for key in [key for key, host in self._hosts.items() if key != host_key and not host.users]:
             children.stop(self._hosts.pop(key).process)
         return True
@@ -138,38 +125,17 @@ class LocalExecutor:
         planned += sum(self._host_sizes.get(key, int(_UNSEEN_MODEL_SHARE * self._total)) for key in hosts if key)
         return planned + need <= _PLANNED_SHARE * self._total and need + self._reserve <= memory.available()
 
-    def _write(self, task: Task, folder: Path) -> None:
+    def _write(self, task: Task) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "task").write_bytes(pickle.dumps(task.action))
         (folder / "preloads").write_bytes(pickle.dumps([_dump(call) for call in task.preloads]))
-        (folder / "ahead").write_bytes(pickle.dumps([_dump(call) for call in task.ahead if self._jobs > 1]))
         (folder / "output").touch()
-
-    def _start_worker(self, startup: Startup) -> _Worker:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        (folder / "imports").write_bytes(pickle.dumps(startup.imports))
-        return _Worker(self._starter.submit(children.start, "worker", folder, startup.fixed_addresses).result(), folder)
-
-    def _start_spares(self, task: Task) -> None:
-        with self._changed:
-            for startup in task.spares:
-                if len(self._running) < self._jobs and _dump(startup) not in self._spares:
-                    self._spares[_dump(startup)] = self._start_worker(startup)
-
-    def _stop_spares(self) -> None:
-        while self._spares:
-            children.stop(self._spares.popitem()[1].process)
+        return folder
 
     def _fresh(self, running: _Running) -> tuple[Path, int]:
-        with self._changed:
-            spare = self._spares.pop(_dump(running.task.startup), None)
-        if spare and spare.process.poll() is not None:
-            children.stop(spare.process)
-            spare = None
-        fresh = spare or self._start_worker(running.task.startup)
-        process, folder = fresh.process, fresh.folder
+        folder = self._write(running.task)
+        process = self._starter.submit(children.start, "worker", folder).result()
         try:
-            self._write(running.task, folder)
-            children.tell(process, b"")
             return folder, self._watch(running, [children.Relay(folder)], process.poll, lambda: process.pid)
         finally:
             children.stop(process)
@@ -185,8 +151,7 @@ class LocalExecutor:
             running.began = time.monotonic()
 
     def _through_host(self, running: _Running, key: bytes) -> tuple[Path, int]:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        self._write(running.task, folder)
+        folder = self._write(running.task)
         with self._changed:
             if key in self._hosts and self._hosts[key].process.poll() is not None:
                 children.stop(self._hosts.pop(key).process)

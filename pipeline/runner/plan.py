@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,9 +16,8 @@ from pipeline.runner.publish import publish
 from pipeline.runner.request import Request
 from pipeline.runner.steps import Steps
 from pipeline.stages import adopt, bundle, foreign, placement, stamp, verify
-from pipeline.stages.build import Backend, backend_of, build_step, builder_startup, select_backend
+from pipeline.stages.build import Backend, backend_of, build_step, select_backend
 from pipeline.stages.capture import Captured, Model, assert_current, capture_step, must_load
-from pipeline.stages.check import CHECKER_STARTUP
 from pipeline.stages.export import export_step, graph_of, spec_of
 from pipeline.stages.step import Facts, Files, Graph, files_of
 from pipeline.store.digests import Digests
@@ -154,8 +152,6 @@ class Plan:
     def _capture(self, config: Config) -> Captured:
         assert self.model is not None
         step = capture_step(self.model, config, self._digests, trusting=self.assume_unchanged)
-        if self.backend and "build" in self.request.steps and not self.steps.dry:
-            step = dataclasses.replace(step, spares=[builder_startup(self.backend), CHECKER_STARTUP])
         # Even a dry run loads the model if it has to: only then can it tell which components a change affects.
         entry = self.steps.obtain(step) if self.assume_unchanged else self.steps.learn(step)
         if self.assume_unchanged and must_load(self.model.source, entry.facts):

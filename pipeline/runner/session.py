@@ -52,10 +52,7 @@ class Session:
             step.gpu,
             limit and limit << 20,
             config.limits.seconds,
-            step.startup,
             step.alone,
-            step.ahead,
-            step.spares,
             step.model_memory,
         )
         facts = self.executor().run(task, on_start)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from pipeline.errors import EnginesmithError, StageError
-from pipeline.stages.step import Facts, Startup
+from pipeline.stages.step import Facts
 
 #: What a worker needs before it touches a weight.
 BASE_MEMORY = 400 << 20
@@ -32,10 +32,7 @@ class Task:
     gpu: str | None
     memory_limit: int | None
     time_limit: float
-    startup: Startup = field(default_factory=Startup)
     alone: bool = False
-    ahead: Sequence[Callable[[], object]] = ()
-    spares: Sequence[Startup] = ()
     model_memory: int = 0
 
 

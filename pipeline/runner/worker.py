@@ -1,8 +1,7 @@
 """The child's side. A worker runs one task; a host makes a task's preloads, and forks a worker for each such task.
 
 A task has a folder: `task` holds it, `output` takes what it prints, and `result` what it returned or raised. For a
-forked worker, the host adds `pid` and `exit`. A fresh worker first runs `imports`, then waits for a byte on its
-standard input, which says that the rest is there.
+forked worker, the host adds `pid` and `exit`.
 
 CUDA does not survive a fork. So a host whose preloads have started the driver forks nothing: it runs one task itself.
 """
@@ -52,11 +51,6 @@ def main(mode: str, parent: str, level: str, folder: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if mode == "host":
         _serve(commands)
-    with contextlib.suppress(Exception):
-        if imports := pickle.loads(Path(folder, "imports").read_bytes()):
-            imports()
-    if not os.read(commands, 1):
-        os._exit(1)
     _work(Path(folder), preloaded=False)
 
 
@@ -82,8 +76,6 @@ def _serve(commands: int) -> NoReturn:
                     _finish(folder, _describe(failure), HOST_SPENT)
                 _work(folder, preloaded=True, status=HOST_SPENT)
             children[_fork(folder, failure)] = folder
-            if failure is None:
-                _preload(folder / "ahead", done)
 
 
 def _preload(calls: Path, done: dict[bytes, BaseException | None]) -> BaseException | None:

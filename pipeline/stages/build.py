@@ -12,9 +12,9 @@ from pipeline.backends.selection import backend_of, select_backend
 from pipeline.contract.metadata import validate_export_metadata
 from pipeline.contract.profiles import Profile, derive_profile
 from pipeline.errors import InputError
-from pipeline.stages.step import Graph, Startup, Step
+from pipeline.stages.step import Graph, Step
 
-__all__ = ["Backend", "backend_of", "build_step", "builder_startup", "profile_of", "select_backend"]
+__all__ = ["Backend", "backend_of", "build_step", "profile_of", "select_backend"]
 
 #: TensorRT peaks at about three times the weights.
 _MEMORY_PER_BYTE = 3
@@ -41,16 +41,7 @@ def build_step(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> S
         reads=list(graph.files.values()),
         memory=_MEMORY_PER_BYTE * graph.size,
         gpu=backend.target.gpus[0] if backend.target.backend == "tensorrt" else None,
-        startup=builder_startup(backend),
     )
-
-
-def builder_startup(backend: Backend) -> Startup:
-    return Startup(functools.partial(_import_builder, backend), backend.target.backend == "tensorrt-rtx")
-
-
-def _import_builder(backend: Backend) -> None:
-    backend.import_builder()
 
 
 def _build(graph: Graph, profile: Profile, backend: Backend, folder: Path) -> dict[str, Any]:

@@ -115,16 +115,12 @@ def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bo
             return "the working folder or the import path changed"
         return footprint.change(facts["watch"], digests)
 
-    # A model that was captured before with other weights will most likely need no trace. A wrong guess costs only time.
-    architecture = {label: value for label, value in inputs.items() if "weights" not in label}
-    seen = digests.folder / f"captured-{digest_of([architecture, tools.own_code()])}"
     return Step(
         "capture",
         None,
         inputs,
-        functools.partial(_capture, source, config, digests, folders, seen),
+        functools.partial(_capture, source, config, digests, folders),
         preloads=[model.preload()],
-        ahead=[import_onnx] if seen.exists() else [import_onnx, warm_up],
         doubt=doubt,
         reads=model.reads,
         model_memory=model.memory,
@@ -167,11 +163,8 @@ def warm_up() -> None:
     trace.warm_up()
 
 
-def _capture(
-    source: Source, config: Config, digests: Digests, folders: list[str], seen: Path, folder: Path
-) -> dict[str, Any]:
+def _capture(source: Source, config: Config, digests: Digests, folders: list[str], folder: Path) -> dict[str, Any]:
     from pipeline.export.survey import survey
 
     facts = survey(load(source), config, folder) | {"folders": folders}
-    seen.touch()
     return facts | footprint.collect(digests, frozenset(path for paths in source.files.values() for path in paths))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,13 @@ from typing import Any
 from pipeline.contract.bundle import check_export, check_folder
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import BundleError
-from pipeline.stages.step import Startup, Step
+from pipeline.stages.step import Step
 from pipeline.store.digests import Digests
-
-CHECKER_STARTUP = Startup(functools.partial(importlib.import_module, __name__))
 
 
 def check_step(engines: Path | None, onnx: Path | None, digests: Digests) -> Step:
     """Check the folders that are about to be published. They are new copies, so every byte is hashed."""
-    return Step("check", None, {}, functools.partial(_check, engines, onnx, digests), startup=CHECKER_STARTUP)
+    return Step("check", None, {}, functools.partial(_check, engines, onnx, digests))
 
 
 def check_published(engines: Path, digests: Digests) -> None:

@@ -19,16 +19,6 @@ Files = Mapping[str, Stored]
 
 
 @dataclass(frozen=True)
-class Startup:
-    """How a fresh process begins. It holds nothing of one step, so the process can start before its step is known."""
-
-    #: Imports what the step will need. If that fails, the step meets the same failure and reports it.
-    imports: Callable[[], object] | None = None
-    #: Whether the step's bytes depend on where things lie in memory, so that its process should be laid out alike.
-    fixed_addresses: bool = False
-
-
-@dataclass(frozen=True)
 class Step:
     stage: str
     component: str | None
@@ -38,8 +28,6 @@ class Step:
     action: Callable[..., Facts]
     #: Calls to make first, which several steps can share: the first loads the model, and any others warm it up.
     preloads: Sequence[Callable[[], object]] = ()
-    #: Preloads of the steps that are likely to follow. With a core to spare, they are made while this one runs.
-    ahead: Sequence[Callable[[], object]] = ()
     #: A step that is needed only if this one runs. `action` gets its entry as a second argument.
     first: Step | None = None
     #: Given the facts of a cached result, says why it cannot be trusted after all.
@@ -52,9 +40,6 @@ class Step:
     model_memory: int = 0
     #: The architecture of the GPU that it needs.
     gpu: str | None = None
-    startup: Startup = Startup()
-    #: Those of the steps that are likely to follow. With a core to spare, their processes start while this one runs.
-    spares: Sequence[Startup] = ()
     #: Whether it measures time, so that no other step may run beside it.
     alone: bool = False
 

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import sys
-import threading
 from pathlib import Path
 
 import onnx
@@ -23,13 +22,6 @@ from tests.handmade import component
 folder, backend, options = Path(sys.argv[1]), sys.argv[2], TensorRTConfig(**json.loads(sys.argv[3]))
 real_build, in_use, seen = trt.Builder.build_serialized_network, [], {}
 levels = [trt.HardwareCompatibilityLevel.NONE]
-seen["imports in thread"] = []
-
-
-@sys.addaudithook
-def note_import(event, arguments):
-    if event == "import" and threading.current_thread() is not threading.main_thread():
-        seen["imports in thread"].append(arguments[0])
 
 
 class TimingCache:

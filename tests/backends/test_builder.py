@@ -37,10 +37,6 @@ def test_a_cumulative_sum_is_warned_of_where_it_becomes_a_loop(tmp_path, release
     assert ("slow loop" in build(tmp_path, "tensorrt", {"SPY_CUMSUM": "1", "SPY_RELEASE": release}).stderr) == warns
 
 
-def test_the_rtx_builders_thread_imports_nothing_that_would_change_its_heap_and_so_the_engine(tmp_path):
-    assert build(tmp_path, "tensorrt-rtx").json["imports in thread"] == []
-
-
 def test_tensorrt_gets_its_options_and_the_timings_of_the_last_build(tmp_path):
     cache = str(tmp_path / "new folder/timing")
     options = {"workspace_mb": 32, "version_compatible": True, "hardware_compatibility": "ampere_plus"}

@@ -110,4 +110,4 @@ def test_a_build_for_new_weights_equals_a_cold_one_and_traces_only_what_it_must(
     assert "the traced graph is reused" in ran["export head"]
     assert "reused" not in ran["export encoder"]
     project.build("--cache-dir", str(tmp_path / "empty"), output="cold").assert_ok()
-    assert project.published() == project.published("cold")
+    assert project.repeatable() == project.repeatable("cold")

@@ -43,7 +43,7 @@ def test_new_weights_of_the_same_size_and_mtime_redo_one_component_and_equal_a_c
     assert ran["build head"] == "weights changed"
     shutil.rmtree(project / "cache")
     project.build(output="cold").assert_ok()
-    assert project.published("cold") == project.published("out")
+    assert project.repeatable("cold") == project.repeatable("out")
 
 
 def test_an_imported_file_edited_behind_a_valid_pyc_rebuilds_what_it_changes(project):

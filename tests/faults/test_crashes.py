@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from pipeline.contract.bundle import check_folder
+
 
 def crash_at_each_write(project, tmp_path, restored):
     """Go from the old bundle to the new one, dying one write later each time. Returns the writes of a whole run."""
@@ -13,7 +15,7 @@ def crash_at_each_write(project, tmp_path, restored):
         shutil.copytree(project / name, tmp_path / "saved" / name)
     harmless = project.fault("")  # On one import path throughout, no run has to load the model again.
     project.build(env=harmless).assert_ok()
-    new = project.published()
+    new, alike = project.published(), project.repeatable()
     assert new["engines"] != old["engines"]
 
     for point in itertools.count(1):
@@ -25,10 +27,14 @@ def crash_at_each_write(project, tmp_path, restored):
         if result.status == 0:
             return counter.read_text().splitlines()
         assert result.status == -9, result.stderr
-        for name, files in project.published().items():
-            assert files in (old[name], new[name]), f"{name}/ is torn after {counter.read_text().splitlines()[-1]}"
+        left, last = project.published(), counter.read_text().splitlines()[-1]
+        assert left["onnx"] in (old["onnx"], new["onnx"]), f"onnx/ is torn after {last}"
+        if left["engines"] != old["engines"]:
+            # An engine that was built again may have other bytes.
+            check_folder(project / "out/engines")
+            assert project.repeatable() | {"onnx": new["onnx"]} == alike, f"engines/ is torn after {last}"
         project.build(env=harmless).assert_ok()
-        assert project.published() == new
+        assert project.repeatable() == alike
         assert not (project / "out/displaced").exists()
         assert not list((project / "out").rglob("*.partial"))
 

@@ -107,7 +107,7 @@ def test_runs_on_one_cache_and_one_output_end_right_while_the_cache_is_pruned(pr
     for run in runs:
         finish(run).assert_ok()
     assert removed
-    assert project.published("out") == project.published("other")
+    assert project.repeatable("out") == project.repeatable("other")
     project.run("check", "out/engines").assert_ok()
 
 

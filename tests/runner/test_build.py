@@ -63,8 +63,7 @@ def test_onnx_alone_builds_with_no_config_no_model_and_an_empty_cache(built, tmp
     shutil.copytree(built / "out/onnx", tmp_path / "out/onnx")
     result = Project(tmp_path).build("--steps", "build,verify", "--backend", "tensorrt-rtx", config=None).assert_ok()
     assert result.steps("skipped") == {"verify": "the model is not at hand"}
-    assert manifest(tmp_path / "out")["whole_model"] is None
-    assert manifest(tmp_path / "out")["files"] == manifest(built / "out")["files"]
+    assert Project(tmp_path).repeatable() == built.repeatable() | {"whole_model": None}
 
 
 def test_build_and_verify_can_run_apart(project):

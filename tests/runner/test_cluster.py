@@ -90,7 +90,7 @@ def test_a_matrix_gives_the_same_bundles_on_ray_although_a_worker_is_killed(clus
     assert list(report["variants"]) == VARIANTS
     local.build().assert_ok()
     for name in VARIANTS:
-        assert remote.published(f"out/{name}") == local.published(f"out/{name}")
+        assert remote.repeatable(f"out/{name}") == local.repeatable(f"out/{name}")
 
 
 def test_a_step_that_needs_a_gpu_goes_to_a_node_of_its_type(cluster, tmp_path):

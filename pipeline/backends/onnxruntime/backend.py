@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import shutil
 from collections.abc import Mapping
@@ -32,9 +31,6 @@ class OnnxRuntimeBackend:
 
     def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
         """The CPU computes every precision in fp32."""
-
-    def import_builder(self) -> None:
-        importlib.import_module("pipeline.backends.onnxruntime.session")
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         for name, path in graph.items():

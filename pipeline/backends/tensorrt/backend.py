@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.backends import gpu
 from pipeline.backends.protocol import Engine, LoadOptions
 from pipeline.backends.tensorrt import installation, targets
-from pipeline.backends.tensorrt.builder import build_engine, import_libraries
+from pipeline.backends.tensorrt.builder import build_engine
 from pipeline.config import TensorRTConfig
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
@@ -44,9 +44,6 @@ class TensorRTBackend:
 
     def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
         targets.assert_turing_serves(self.target, component, graph)
-
-    def import_builder(self) -> None:
-        import_libraries(self.target.backend)
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         build_engine(component, graph[component.onnx], profile, folder / component.engine, self.target, self.options)

@@ -5,11 +5,9 @@ Polygraphy chooses between TensorRT and TensorRT-RTX once, as it is imported, so
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +24,6 @@ from pipeline.store.tools import numbers
 _INCONSISTENT_PROFILE = "not self-consistent"
 
 
-def import_libraries(backend: str) -> Any:
-    """Import TensorRT or TensorRT-RTX, which is returned, and Polygraphy over it."""
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if backend == "tensorrt-rtx" else "0"
-    os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
-    trt = installation.module(backend)
-    importlib.import_module("polygraphy.backend.trt")
-    if backend == "tensorrt-rtx":
-        # An import in the builder's thread would leave its heap one way with cached bytecode, and another without.
-        importlib.import_module("polygraphy.backend.tensorrt_rtx")
-    return trt
-
-
 def build_engine(
     component: ComponentSpec, graph: Path, profile: Profile, destination: Path, target: Target, options: TensorRTConfig
 ) -> None:
@@ -47,7 +33,9 @@ def build_engine(
                 f"{target.backend} cannot build {component.name}: '{tensor.name}' is int16, which TensorRT lacks.\n"
                 "Make it int32, or use --backend onnxruntime."
             )
-    trt = import_libraries(target.backend)
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if target.backend == "tensorrt-rtx" else "0"
+    os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
+    trt = installation.module(target.backend)
     from polygraphy.backend import trt as loaders
     from polygraphy.backend.trt import util
     from polygraphy.exception import PolygraphyException
@@ -56,16 +44,14 @@ def build_engine(
     log.bridge_polygraphy(G_LOGGER)
     logger = util.TRT_LOGGER = log.bridge_tensorrt(trt)
     is_timed = options.timing_cache and target.backend == "tensorrt"
-    timing_cache = Path(str(options.timing_cache)).absolute() if is_timed else None
+    timing_cache = Path(str(options.timing_cache)) if is_timed else None
 
-    def serialize() -> Any:
+    try:
         # By path, or the parser would not find the weights beside the graph. Precision lives in the graph.
-        network = loaders.network_from_onnx_path(graph.name, strongly_typed=True)
+        network = loaders.network_from_onnx_path(str(graph), strongly_typed=True)
         _assert_interface(component, network[1])
         if target.backend == "tensorrt" and numbers(target.version) < (10, 8):
             _warn_of_loops(component, network[1], target)
-        if target.backend == "tensorrt-rtx":
-            network[0].max_threads = 1
         shapes = loaders.Profile()
         for name, points in profile.items():
             if points["min"]:
@@ -74,20 +60,12 @@ def build_engine(
         # Said either way, since Polygraphy 0.53 turns it off for TensorRT, and leaves it on for RTX.
         (config.set_flag if component.precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)
         ours = timing_cache and _load_timing_cache(config, timing_cache)
-        return loaders.engine_bytes_from_network(network, config, save_timing_cache=str(timing_cache) if ours else None)
-
-    # TensorRT-RTX 1.7 numbers some tensors in an order that follows their addresses in memory, which changed a few
-    # bytes in one build out of five. One new thread has a heap of its own, and a relative path has one length.
-    here = Path.cwd()
-    os.chdir(graph.parent)
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            engine = thread.submit(serialize).result()
+        engine = loaders.engine_bytes_from_network(
+            network, config, save_timing_cache=str(timing_cache) if ours else None
+        )
     except PolygraphyException as error:
         errors = [message for level, message in logger.problems if level >= logging.ERROR]
         raise _failure(component, target, errors or [str(error)]) from error
-    finally:
-        os.chdir(here)
     if inconsistent := [message for _, message in logger.problems if _INCONSISTENT_PROFILE in message]:
         raise StageError(
             f"{component.name} does not work over its whole profile: {inconsistent[0]}\n"

@@ -15,7 +15,6 @@ from pipeline.export.subject import Axis, Part, Subject
 from pipeline.recipes import checkpoints, references
 from pipeline.recipes.factory import axes_of_sample
 from pipeline.recipes.huggingface.folder import readable
-from pipeline.recipes.huggingface.imports import share_source_scan
 from pipeline.recipes.huggingface.inputs import Sample, sampler
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 def load(source: Source) -> Subject:
     assert source.folder is not None
-    share_source_scan()
     transformers.utils.logging.disable_progress_bar()
     with readable(source.folder) as folder:
         model, missing = _load_model(source, str(folder))
