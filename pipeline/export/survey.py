@@ -32,6 +32,7 @@ from pipeline.export.fingerprint import TensorDigests, fingerprint
 from pipeline.export.purity import assert_pure
 from pipeline.export.signature import AxisTable, infer_signature
 from pipeline.export.subject import Subject
+from pipeline.export.summary import ComponentSummary, ModelSummary
 from pipeline.store.samples import Sample, write_samples
 
 #: An overflow in one row of many can stay under the ceilings. Above this worst error, the model is watched for one.
@@ -40,7 +41,7 @@ _SUSPECT = 0.05
 _CALM = 5e-6
 
 
-def survey(subject: Subject, config: Config, folder: Path) -> dict[str, Any]:
+def survey(subject: Subject, config: Config, folder: Path) -> ModelSummary:
     """Write each component's samples into a folder, and return what was found."""
     precisions = _precisions(subject, config.precision)
     # Before the first call, which may fill caches: later steps find the model in this same state.
@@ -71,29 +72,27 @@ def survey(subject: Subject, config: Config, folder: Path) -> dict[str, Any]:
             call=signature.call,
         )
         write_samples(folder / str(spec.samples), _samples(spec, part.module, calls))
-        components[name] = {
-            "spec": spec.to_json(),
-            "structure": prints[name].structure,
-            "derived": list(signature.derived),
-            "shapes": [{key: list(value.shape) for key, value in call.inputs.items()} for call in calls],
-            "parameters": sum(each.numel() for each in part.module.parameters()),
-        }
-    used = set(precisions.values())
-    return {
-        "components": components,
-        "ranges": {name: list(axis) for name, axis in table.ranges.items()},
-        "sampled_axes": list(ranges),
-        "batch_size": batch_size,
-        "precision": config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
-        "wiring": dict(subject.wiring),
-        "described": dict(subject.describe(recordings[0], batch_size, precisions)) if subject.describe else {},
-        "model_bytes": sum(
-            each.numel() * each.element_size() for each in (*subject.model.parameters(), *subject.model.buffers())
-        ),
-        "model_digest": whole.weights,
-        "model_structure": whole.structure,
-        "loose_tensors": whole.loose_tensors,
-    }
+        components[name] = ComponentSummary(
+            spec=spec,
+            structure=prints[name].structure,
+            derived=list(signature.derived),
+            shapes=[{key: list(value.shape) for key, value in call.inputs.items()} for call in calls],
+            parameters=sum(each.numel() for each in part.module.parameters()),
+        )
+    used, tensors = set(precisions.values()), (*subject.model.parameters(), *subject.model.buffers())
+    return ModelSummary(
+        components=components,
+        ranges=dict(table.ranges),
+        sampled_axes=list(ranges),
+        batch_size=batch_size,
+        precision=config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
+        wiring=dict(subject.wiring),
+        described=dict(subject.describe(recordings[0], batch_size, precisions)) if subject.describe else {},
+        size=sum(each.numel() * each.element_size() for each in tensors),
+        weights_digest=whole.weights,
+        structure=whole.structure,
+        loose_tensors=bool(whole.loose_tensors),
+    )
 
 
 def _assert_sizes_are_used(subject: Subject, config: Config, recordings: Sequence[Recording]) -> None:

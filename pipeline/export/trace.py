@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -20,17 +19,10 @@ from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import lowering, passes, precision, purity, weights
 from pipeline.export.capture import Tensors, blame
-from pipeline.export.guards import Domain, Probe, check_guards, input_values
+from pipeline.export.guards import Domain, check_guards, input_values
+from pipeline.export.layout import Layout
 from pipeline.export.rewrites import calls
 from pipeline.wiring.calls import patched
-
-
-@dataclass(frozen=True)
-class Traced:
-    model: onnx.ModelProto
-    outputs: tuple[TensorSpec, ...]
-    slots: list[weights.Slot]
-    probes: list[Probe]
 
 
 class _Flat(nn.Module):
@@ -49,7 +41,7 @@ class _Flat(nn.Module):
         return tuple(outputs[spec.name] for spec in self.spec.outputs)
 
 
-def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> Traced:
+def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> tuple[onnx.ModelProto, Layout]:
     tensors = tuple(precision.narrow(example[each.name], spec.precision).clone() for each in spec.inputs)
     # AUTO lets the tracer assume what it likes. What it assumed is then read from its guards, and judged.
     dynamic = tuple(
@@ -73,7 +65,7 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
             passes.tidy(graph, spec.inputs, outputs)
         purity.assert_no_draws(spec.name, graph)
         slots = weights.externalize(graph, module, f"{spec.onnx}.data")
-        return Traced(passes.finish(spec.name, graph), outputs, slots, probes)
+        return passes.finish(spec.name, graph), Layout(outputs, slots, probes)
 
 
 def warm_up() -> None:

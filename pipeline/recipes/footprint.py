@@ -11,6 +11,7 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,20 @@ _written: set[str] = set()
 _sought: set[str] = set()
 _modules_before: set[str] = set()
 _phase = types.SimpleNamespace(loaded=False)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    #: Digests for keys: of all the code that ran, and of what that code read in the model's calls.
+    code: str
+    read_in_calls: str
+    #: By module name, the digest of each of the user's own files.
+    user_sources: dict[str, str]
+    #: What `change` looks at. Files that the code was given, others that it met or sought, variables, and libraries.
+    inputs: dict[str, str]
+    files: dict[str, str]
+    variables: dict[str, str]
+    stamps: dict[str, str]
 
 
 class _Finder(importlib.machinery.PathFinder):
@@ -116,8 +131,8 @@ def user_sources() -> dict[str, str]:
     return {name: digest for name, (_, digest) in _sources.items()}
 
 
-def collect(digests: Digests, listed: frozenset[Path]) -> dict[str, Any]:
-    """The digests that go into keys, and the `watch` that `change` takes. `listed` files are in the keys already."""
+def collect(digests: Digests, listed: frozenset[Path]) -> Footprint:
+    """What has been read so far. The `listed` files are in the keys already."""
     variables, sources, known = dict(_variables), dict(_sources), {path for path, _ in _sources.values()}
     paths = {
         path: late
@@ -135,32 +150,33 @@ def collect(digests: Digests, listed: frozenset[Path]) -> dict[str, Any]:
     read_in_calls = [files[path] for path in paths if paths[path]] + [
         values[name] for name in variables if variables[name]
     ]
-    return {
-        "code": digest_of([code, executed]),
-        "user_sources": user_sources(),
-        "read_in_calls": digest_of(sorted(read_in_calls)),
-        "watch": {
-            "inputs": dict(sources.values()) | inputs,
-            "files": {path: _ABSENT for path in sorted(_sought) if not _stamp(path)}
-            | {path: state for path, state in files.items() if path not in inputs},
-            "variables": values,
-            "stamps": {file: stamp_of(Path(file).stat()) for file in others.values()},
-        },
-    }
+    return Footprint(
+        code=digest_of([code, executed]),
+        read_in_calls=digest_of(sorted(read_in_calls)),
+        user_sources=user_sources(),
+        inputs=dict(sources.values()) | inputs,
+        files={path: _ABSENT for path in sorted(_sought) if not _stamp(path)}
+        | {path: state for path, state in files.items() if path not in inputs},
+        variables=values,
+        stamps={file: stamp_of(Path(file).stat()) for file in others.values()},
+    )
 
 
-def change(watch: Mapping[str, Mapping[str, str]], digests: Digests) -> str | None:
+def change(footprint: Footprint, digests: Digests) -> str | None:
     """The first thing that has changed since `collect`, in words."""
-    for path, state in {**watch["inputs"], **watch.get("files", {})}.items():
-        if _state(path, digests) != state:
-            return f"{Path(path).name} changed"
-    for name, value in watch.get("variables", {}).items():
+    if changed := changed_file(footprint.inputs | footprint.files, digests):
+        return changed
+    for name, value in footprint.variables.items():
         if digest_of(os.environ.get(name)) != value:
             return f"the environment variable {name} changed"
-    for file, stamp in watch.get("stamps", {}).items():
+    for file, stamp in footprint.stamps.items():
         if _stamp(file) != stamp:
             return f"{Path(file).name} changed"
     return None
+
+
+def changed_file(states: Mapping[str, str], digests: Digests) -> str | None:
+    return next((f"{Path(path).name} changed" for path in states if _state(path, digests) != states[path]), None)
 
 
 def _files_of_modules() -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 from pipeline.runner.report import Report
 from pipeline.runner.request import DEFAULT_STEPS, STAGES, STEPS, Request, choose, choose_one
 from pipeline.runner.run import Options, run
-from pipeline.runner.steps import Observer
+from pipeline.runner.scheduler import Observer
 from pipeline.store.cache import Cache
 
 StrPath = str | os.PathLike[str]

@@ -17,7 +17,6 @@ from pipeline import errors, log
 from pipeline.errors import StageError
 from pipeline.runner import memory, worker
 from pipeline.runner.task import Killed
-from pipeline.stages.step import Facts
 
 # The path is set by hand, because `-m` would put the working folder first, where a user's `pipeline.py` may lie.
 _BOOTSTRAP = (
@@ -109,7 +108,7 @@ def read_number(path: Path) -> int | None:
     return int(text) if text.endswith("\n") else None
 
 
-def outcome(label: str, folder: Path, status: int) -> Facts:
+def outcome(label: str, folder: Path, status: int) -> object:
     """The facts of a task that has ended, or its failure raised again."""
     if status == worker.DISK_FULL:
         raise errors.from_os_error(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)))

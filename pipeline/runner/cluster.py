@@ -21,7 +21,6 @@ from pipeline.config.schema import GPU_ARCHITECTURES
 from pipeline.errors import EnginesmithError, InputError, StageError, summary
 from pipeline.runner.local import LocalExecutor
 from pipeline.runner.task import BASE_MEMORY, Cancelled, Killed, Task
-from pipeline.stages.step import Facts
 from pipeline.store import tools
 
 _RETRIES = 3
@@ -69,7 +68,7 @@ class RayExecutor:
         self._waiting = 0
         self._closed = False
 
-    def run(self, task: Task, on_start: Callable[[], object]) -> Facts:
+    def run(self, task: Task, on_start: Callable[[], object]) -> object:
         with self._slots:
             with self._changed:
                 if self._closed:
@@ -100,24 +99,26 @@ class RayExecutor:
         """The resources to ask for. Asking for what no node has would wait for ever."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         options: dict[str, Any] = {"num_cpus": 1}
-        if task.gpu:
+        if task.demands.gpu:
             offered = sorted(
                 {key.removeprefix(_ACCELERATOR) for node in nodes for key in node if key.startswith(_ACCELERATOR)}
             )
-            fitting = [name for name in offered if GPU_ARCHITECTURES.get(name.upper().partition("-")[0]) == task.gpu]
+            fitting = [
+                name for name in offered if GPU_ARCHITECTURES.get(name.upper().partition("-")[0]) == task.demands.gpu
+            ]
             # A type that the config names is asked for even if no node has it yet, so that the autoscaler adds one.
-            chosen = self._accelerator_types.get(task.gpu) or next(iter(fitting), None)
+            chosen = self._accelerator_types.get(task.demands.gpu) or next(iter(fitting), None)
             if chosen is None:
                 raise InputError(
-                    f"{task.label} needs a GPU of the architecture {task.gpu}, but the cluster has "
+                    f"{task.label} needs a GPU of the architecture {task.demands.gpu}, but the cluster has "
                     f"{', '.join(offered) or 'no GPU'}.\n"
-                    f"Add such a node, or name its type in ray.accelerator_types.{task.gpu}."
+                    f"Add such a node, or name its type in ray.accelerator_types.{task.demands.gpu}."
                 )
             options |= {"num_gpus": 1, "accelerator_type": chosen}
             nodes = [node for node in nodes if _ACCELERATOR + chosen in node]
         largest = max((node.get("memory", 0) for node in nodes if node.get("CPU")), default=0)
         # Each step loads the model for itself. The sum is a guess, so if no node has that much, the largest tries.
-        need = BASE_MEMORY + task.memory + task.model_memory
+        need = BASE_MEMORY + task.demands.memory + task.demands.model_memory
         return options | ({"memory": min(need, int(largest))} if largest else {})
 
     def _connect(self) -> None:
@@ -152,7 +153,7 @@ class RayExecutor:
             ) from error
 
 
-def _on_node(task: Task, setting: _Setting) -> tuple[list[tuple[int, str]], Facts | None, tuple[str, str] | None]:
+def _on_node(task: Task, setting: _Setting) -> tuple[list[tuple[int, str]], object, tuple[str, str] | None]:
     """Returns the lines that were logged, and the task's facts or its failure."""
     lines: list[tuple[int, str]] = []
     node = socket.gethostname()

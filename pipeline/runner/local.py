@@ -23,7 +23,6 @@ from pipeline import cgroup, log
 from pipeline.errors import StageError
 from pipeline.runner import children, memory, worker
 from pipeline.runner.task import BASE_MEMORY, Cancelled, Task
-from pipeline.stages.step import Facts
 
 _POLL_SECONDS = 0.01
 #: The shares of the machine's memory that one step may take, and that steps are planned to take together.
@@ -68,9 +67,13 @@ class LocalExecutor:
         # Linux signals a child when the thread that started it ends, so one lasting thread starts them all.
         self._starter = ThreadPoolExecutor(1)
 
-    def run(self, task: Task, on_start: Callable[[], object]) -> Facts:
+    def run(self, task: Task, on_start: Callable[[], object]) -> object:
         # CUDA does not survive a fork, and only Linux forks safely once libraries have started threads.
-        host_key = _dump(task.preloads[0]) if task.preloads and sys.platform == "linux" and not task.gpu else None
+        host_key = (
+            _dump(task.demands.preloads[0])
+            if task.demands.preloads and sys.platform == "linux" and not task.demands.gpu
+            else None
+        )
         with self._admitted(task, host_key) as running:
             on_start()
             folder, status = self._forked(running, host_key) if host_key else self._fresh(running)
@@ -105,7 +108,10 @@ class LocalExecutor:
 
     def _has_room(self, task: Task, host_key: bytes | None) -> bool:
         # Two builds on one GPU would spoil each other's timing of kernels.
-        clashes = any(task.alone or each.task.alone or (task.gpu and each.task.gpu) for each in self._running)
+        clashes = any(
+            task.demands.alone or each.task.demands.alone or (task.demands.gpu and each.task.demands.gpu)
+            for each in self._running
+        )
         if clashes or len(self._running) >= self._jobs:
             return False
         if self._fits(task, host_key):
@@ -128,7 +134,7 @@ class LocalExecutor:
     def _write(self, task: Task) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "task").write_bytes(pickle.dumps(task.action))
-        (folder / "preloads").write_bytes(pickle.dumps([_dump(call) for call in task.preloads]))
+        (folder / "preloads").write_bytes(pickle.dumps([_dump(call) for call in task.demands.preloads]))
         (folder / "output").touch()
         return folder
 
@@ -232,7 +238,7 @@ class LocalExecutor:
 
 def _need(task: Task, host_key: bytes | None) -> int:
     """The bytes that a task adds. Without a host, as on a GPU, it loads a model of its own."""
-    return BASE_MEMORY + task.memory + (0 if host_key else task.model_memory)
+    return BASE_MEMORY + task.demands.memory + (0 if host_key else task.demands.model_memory)
 
 
 def _dump(call: object) -> bytes:

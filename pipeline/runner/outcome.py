@@ -10,19 +10,19 @@ from collections.abc import Mapping
 from pipeline import log
 from pipeline.contract.manifest import LEVELS
 from pipeline.errors import EnginesmithError, StageError, from_os_error, summary
-from pipeline.runner.plan import Plan
-from pipeline.runner.report import Report, StepReport
-from pipeline.runner.steps import PREPARATION, WouldRun
+from pipeline.runner.plan import Planner
+from pipeline.runner.report import Report
+from pipeline.runner.scheduler import WouldRun
 from pipeline.runner.task import Cancelled
 from pipeline.store.output import ENGINES
 
 Outcome = tuple[Report, EnginesmithError | None]
 
 
-def follow(plan: Plan) -> Outcome:
+def follow(planner: Planner) -> Outcome:
     failure = None
     try:
-        plan.follow()
+        planner.follow()
     except WouldRun:
         pass
     except Exception as error:  # noqa: BLE001 (it becomes the run's failure)
@@ -30,18 +30,23 @@ def follow(plan: Plan) -> Outcome:
         log.record(logging.DEBUG, "".join(traceback.format_exception(error)).rstrip())
     if failure:
         log.detail.log(logging.ERROR, "error: %s", failure)
-    published = plan.manifest is not None and not plan.steps.dry
+    reports, manifest = planner.scheduler.reports(failure is not None), planner.manifest
+    steps = [each for each in reports if not each.part_of]
+    if not steps:
+        # Until the model has loaded, its components are not known. What kept it from loading is told in their place.
+        stage = "export" if "export" in planner.request.steps else "verify"
+        steps = [dataclasses.replace(each, stage=stage) for each in reports if each.status in ("failed", "skipped")]
     report = Report(
         ok=failure is None,
-        bundle=str(plan.output.folder / ENGINES) if published else None,
-        backend=plan.backend.target.backend if plan.backend else None,
-        verification=plan.level if published else None,
+        bundle=str(planner.output.folder / ENGINES) if manifest else None,
+        backend=planner.backend.target.backend if planner.backend else None,
+        verification=manifest.verification if manifest else None,
         error=str(failure) if failure else None,
-        steps=_in_order(plan, failure),
-        benchmark=plan.latencies,
-        manifest=plan.manifest if published else None,
-        preparation=tuple(step for step in plan.steps.reports if step.stage in PREPARATION),
-        notes=tuple(plan.notes),
+        steps=tuple(steps),
+        benchmark=planner.latencies,
+        manifest=manifest,
+        preparation=tuple(each for each in reports if each.part_of),
+        notes=tuple(planner.notes),
     )
     return report, failure
 
@@ -82,39 +87,4 @@ def _as_failure(error: Exception) -> EnginesmithError:
     return StageError(
         f"enginesmith failed unexpectedly: {summary(error)}\n"
         "Please report it, with the traceback that --log-level debug shows."
-    )
-
-
-def _in_order(plan: Plan, failure: EnginesmithError | None) -> tuple[StepReport, ...]:
-    """Every step of the plan in the order of the stages, those that were not reached included."""
-    wanted = plan.request.steps
-    done = {(step.stage, step.component): step for step in plan.steps.reports}
-    capture = done.get(("capture", None))
-    if not plan.components:
-        # Until the model has loaded, its components are not known.
-        stage = "export" if "export" in wanted else "verify"
-        return (
-            (dataclasses.replace(capture, stage=stage),) if capture and capture.status in ("failed", "skipped") else ()
-        )
-    names: list[str | None] = list(plan.components)
-    bundling = plan.request.bundles
-    expected: dict[str, list[str | None]] = {
-        "export": names * ("export" in wanted),
-        "stamp": [None] * ("export" in wanted),
-        "build": names * ("build" in wanted),
-        "verify": [*names, None] * ("verify" in wanted),
-        "bundle": [None] * bundling,
-        "check": [None] * bundling,
-        "benchmark": [None] * ("benchmark" in wanted),
-    }
-
-    def unreached(stage: str) -> str:
-        if stage == "verify" and plan.level == "none":
-            return "there are no reference samples"
-        return "an earlier step failed" if failure else "would run if an earlier step changes what it reads"
-
-    return tuple(
-        done.get((stage, name)) or StepReport(stage, name, "skipped", unreached(stage))
-        for stage, components in expected.items()
-        for name in components
     )

@@ -18,13 +18,17 @@ class StepReport:
     status: str
     reason: str
     seconds: float = 0.0
-    #: Seconds from the start of the run. Not public.
+
+    # The fields below are not public.
+    #: Seconds from the start of the run.
     started: float = 0.0
+    title: str | None = None
+    #: The stage that it serves, if it is no stage itself.
+    part_of: str | None = None
 
     @property
     def label(self) -> str:
-        whole = {"capture": "load the model", "verify": "verify the whole model"}
-        return f"{self.stage} {self.component}" if self.component else whole.get(self.stage, self.stage)
+        return self.title or " ".join(filter(None, (self.stage, self.component)))
 
     def to_json(self) -> dict[str, Any]:
         fields = {"stage": self.stage, "component": self.component, "status": self.status, "reason": self.reason}
@@ -48,7 +52,7 @@ class Report:
 
     # The fields below are not public.
     manifest: Manifest | None = field(default=None, repr=False)
-    #: Loading and tracing, which serve the export steps.
+    #: The steps that serve a stage, such as loading the model.
     preparation: tuple[StepReport, ...] = field(default=(), repr=False)
     #: What a reader should know of the result, in sentences.
     notes: tuple[str, ...] = field(default=(), repr=False)

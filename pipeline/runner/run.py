@@ -19,11 +19,11 @@ from pipeline.errors import EnginesmithError, InputError, listing
 from pipeline.runner import outcome, reports
 from pipeline.runner.journal import Journal
 from pipeline.runner.outcome import Outcome
-from pipeline.runner.plan import Plan
+from pipeline.runner.plan import Planner
 from pipeline.runner.report import Report
 from pipeline.runner.request import Request
+from pipeline.runner.scheduler import Observer, Scheduler
 from pipeline.runner.session import Session
-from pipeline.runner.steps import Observer, Steps
 from pipeline.runner.task import Executor
 from pipeline.stages.capture import Model, find_model
 from pipeline.store.cache import Cache
@@ -114,8 +114,8 @@ def _bundle(
 ) -> Outcome:
     def follow(journal: Journal) -> Outcome:
         prefix = f"{request.variant}: " if request.variant else ""
-        steps = Steps(session, config, journal, options.force, options.dry_run, options.observer, prefix)
-        return outcome.follow(Plan(request, config, model, output, steps, options.assume_unchanged))
+        scheduler = Scheduler(session, config.limits, journal, options.force, options.dry_run, options.observer, prefix)
+        return outcome.follow(Planner(request, config, model, output, scheduler, options.assume_unchanged))
 
     return _recorded(request, output, options, follow)
 

@@ -8,11 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from pipeline.config import Config
+from pipeline.config.schema import LimitsConfig
 from pipeline.errors import StageError
 from pipeline.runner.task import Cancelled, Executor, Task
-from pipeline.stages.step import Facts, Step
+from pipeline.steps import Job
 from pipeline.store.cache import Cache, Entry
 
 
@@ -39,24 +40,14 @@ class Session:
             self._executor = self._executor or self._make_executor()
             return self._executor
 
-    def execute(self, step: Step, config: Config, on_start: Callable[[], object], *arguments: object) -> Facts:
-        """Run a step's action in a worker."""
-        limit = config.limits.memory_mb
-        action = functools.partial(step.action, *arguments)
-        label = "loading and running the model" if step.stage == "capture" else step.label.replace("trace", "export", 1)
-        task = Task(
-            label,
-            action,
-            step.preloads,
-            step.memory,
-            step.gpu,
-            limit and limit << 20,
-            config.limits.seconds,
-            step.alone,
-            step.model_memory,
-        )
+    def execute(
+        self, label: str, job: Job[Any], limits: LimitsConfig, on_start: Callable[[], object], *arguments: object
+    ) -> object:
+        """Run a job's action in a worker."""
+        memory_limit = limits.memory_mb and limits.memory_mb << 20
+        task = Task(label, functools.partial(job.action, *arguments), job.demands, memory_limit, limits.seconds)
         facts = self.executor().run(task, on_start)
-        if changed := [each.path for each in step.reads if not each.stands(self.cache.digests)]:
+        if changed := [each.path for each in job.reads if not each.stands(self.cache.digests)]:
             raise StageError(f"{changed[0]} changed while {label} read it.\nRun the same command again.")
         return facts
 

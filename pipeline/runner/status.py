@@ -11,7 +11,6 @@ from pipeline.errors import BundleError, EnginesmithError, InputError
 from pipeline.runner.journal import Journal
 from pipeline.runner.request import Request
 from pipeline.runner.run import Options, run
-from pipeline.runner.steps import PREPARATION
 from pipeline.store import locks
 from pipeline.store.cache import Cache
 from pipeline.store.output import ENGINES, Output
@@ -40,7 +39,7 @@ def status(folder: Path, cache_dir: str | None = None) -> dict[str, Any]:
     return {
         "state": state,
         "error": last["error"],
-        "steps": [step for step in last["steps"] if step["stage"] not in PREPARATION],
+        "steps": last["steps"],
         "bundle": _bundle(output, Cache(request.cache_dir if request else cache_dir)),
         "next": _next(request, output) if request and state != "running" and not variants else None,
         "variants": variants,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from pipeline.errors import EnginesmithError, StageError
-from pipeline.stages.step import Facts
+from pipeline.steps import Demands
 
 #: What a worker needs before it touches a weight.
 BASE_MEMORY = 400 << 20
@@ -23,22 +23,20 @@ class Killed(StageError):
 
 @dataclass(frozen=True)
 class Task:
-    """A step's action with its arguments bound. The other fields are those of `Step` and of the config's `limits`."""
+    """A job's action with its arguments bound, under the config's `limits`."""
 
     label: str
-    action: Callable[[], Facts]
-    preloads: Sequence[Callable[[], object]]
-    memory: int
-    gpu: str | None
+    action: Callable[[], object]
+    demands: Demands
     memory_limit: int | None
     time_limit: float
-    alone: bool = False
-    model_memory: int = 0
 
 
 class Executor(Protocol):
-    def run(self, task: Task, on_start: Callable[[], object]) -> Facts:
-        """Run a task in another process and wait for it. Several threads may call this at once."""
+    def run(self, task: Task, on_start: Callable[[], object]) -> object:
+        """Run a task in another process and return what its action did, as JSON.
+
+        Several threads may call this at once."""
 
     def close(self) -> None:
         """Stop all that runs. Calls of `run` raise `Cancelled` from then on."""

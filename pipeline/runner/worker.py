@@ -26,6 +26,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pydantic import TypeAdapter
+
 from pipeline import cuda, errors, log
 
 #: Starts a line of the output that is a log record.
@@ -117,7 +119,7 @@ def _work(folder: Path, *, preloaded: bool, status: int = 0) -> NoReturn:
         for call in () if preloaded else pickle.loads((folder / "preloads").read_bytes())[:1]:
             pickle.loads(call)()
         action: Callable[[], Any] = pickle.loads((folder / "task").read_bytes())
-        result = json.dumps({"facts": action()})
+        result = json.dumps({"facts": TypeAdapter(Any).dump_python(action(), mode="json")})
     except BaseException as error:  # noqa: BLE001 (the parent raises it again)
         result = _describe(error)
     _finish(folder, result, status)

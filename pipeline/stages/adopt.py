@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from pipeline.contract.metadata import METADATA_FILE
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import BundleError, InputError
 from pipeline.stages.capture import Captured
+from pipeline.stages.graph import Graph
 from pipeline.stages.stamp import Export
-from pipeline.stages.step import Graph
+from pipeline.steps import Step, derived
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
@@ -56,6 +58,10 @@ def adopt(contents: Contents, digests: Digests) -> Export:
     return Export(contents.metadata, Stored(path, digests.of(path)), graphs)
 
 
+def graph_step(graph: Graph, needs: Sequence[Step[Any]]) -> Step[Graph]:
+    return derived("graph", graph.spec.name, lambda _: graph, needs)
+
+
 def assert_settings_agree(export: Export, config: Config) -> None:
     """What export baked in cannot be changed now, and a setting must not be ignored in silence."""
     metadata, specs = export.metadata, {graph.spec.name: graph.spec for graph in export.graphs}
@@ -91,15 +97,12 @@ def as_exported(config: Config, export: Export) -> Config:
 
 def same_model(export: Export, captured: Captured) -> Captured:
     """The model at hand, over the export's ranges. An export of another model, or of an older one, is refused."""
-    specs = {graph.spec.name: graph.spec.to_json() for graph in export.graphs}
-    now = {name: found["spec"] for name, found in captured.facts["components"].items()}
+    specs, now = [graph.spec for graph in export.graphs], captured.specs
     stale = {
-        "weights": export.metadata.get("model_digest") != captured.facts["model_digest"],
+        "weights": export.metadata.get("model_digest") != captured.summary.weights_digest,
         "code or settings": export.metadata.get("definition_digest") != captured.definition_digest,
-        "components": list(specs) != list(now),
-        "inputs": any(
-            specs[name][key] != now[name][key] for name in now.keys() & specs.keys() for key in ("inputs", "call")
-        ),
+        "components": [each.name for each in specs] != [each.name for each in now],
+        "inputs": [(each.inputs, each.call) for each in specs] != [(each.inputs, each.call) for each in now],
     }
     if what := next((what for what, differs in stale.items() if differs), None):
         raise InputError(
@@ -107,5 +110,5 @@ def same_model(export: Export, captured: Captured) -> Captured:
             "Add export to --steps. To build onnx/ as it is, give no model."
         )
     exported = axis_ranges(export.metadata, [tensor for graph in export.graphs for tensor in graph.spec.inputs])
-    ranges = {name: list(exported.get(name, axis)) for name, axis in captured.ranges.items()}
-    return dataclasses.replace(captured, facts={**captured.facts, "ranges": ranges})
+    ranges = {name: exported.get(name, axis) for name, axis in captured.summary.ranges.items()}
+    return dataclasses.replace(captured, summary=dataclasses.replace(captured.summary, ranges=ranges))

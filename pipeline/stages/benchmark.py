@@ -2,47 +2,59 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.stages.step import Facts, Step, spans_of
+from pipeline.stages.graph import Files, Graph, spans_of
+from pipeline.stages.verify import Candidate
+from pipeline.steps import Demands, Done, Job, Step, Values, data_of
 
 if TYPE_CHECKING:
+    from pipeline.backends.protocol import Backend
     from pipeline.config.schema import BenchmarkConfig
     from pipeline.stages.capture import Captured
-    from pipeline.stages.verify import Candidate
 
 _COLUMNS = {"engine": "engine", "eager": "PyTorch eager", "compiled": "PyTorch compiled"}
+#: In the form of `enginesmith bench --json`. Each of `components`, and `whole_model`, has `sizes` and up to three
+#: figures: `engine`, `eager` and `compiled`. A figure has `median_ms` and `p99_ms`, or the `reason` why not. With an
+#: `obstacle`, there are none at all.
+Latencies = dict[str, Any]
 
 
 def benchmark_step(
-    captured: Captured | None, candidates: Sequence[Candidate], metadata: Mapping[str, Any], settings: BenchmarkConfig
-) -> Step:
-    """A step to run uncached, and alone. Its facts have the form of `enginesmith bench --json`.
+    graphs: Sequence[Step[Graph]],
+    engines: Sequence[Step[Files]],
+    backend: Backend,
+    captured: Captured | None,
+    metadata: Mapping[str, Any],
+    settings: BenchmarkConfig,
+    after: Step[Any],
+) -> Step[Latencies]:
+    """The latencies depend on the machine and its load, so they are never cached."""
 
-    Each of `components`, and `whole_model`, has `sizes` and up to three figures: `engine`, `eager` and `compiled`.
-    A figure has `median_ms` and `p99_ms`, or the `reason` why not. With an `obstacle`, there are none at all.
-    """
-    if not all(candidate.engine for candidate in candidates):
-        obstacle = candidates[0].backend.obstacle() or "there are no engines"
-        return Step("benchmark", None, {}, functools.partial(_unmeasured, obstacle))
-    return Step(
-        "benchmark",
-        None,
-        {},
-        functools.partial(_benchmark, captured, candidates, metadata, settings),
-        preloads=[captured.model.preload(candidates[0].gpu)] if captured else [],
-        reads=[file for candidate in candidates for file in candidate.files.values()],
-        memory=2 * sum(candidate.graph.size for candidate in candidates),
-        model_memory=captured.memory if captured else 0,
-        gpu=candidates[0].gpu,
-        alone=True,
-    )
+    def prepare(values: Values) -> Job[Latencies] | Done[Latencies]:
+        if obstacle := backend.obstacle():
+            return Done({"obstacle": obstacle, "components": {}, "whole_model": None}, obstacle, "skipped")
+        candidates = [
+            Candidate(values(graph), values(engine), backend) for graph, engine in zip(graphs, engines, strict=True)
+        ]
+        memory, gpu = 2 * sum(each.graph.size for each in candidates), candidates[0].gpu
+        demands = captured.demands(memory=memory, gpu=gpu) if captured else Demands(memory, gpu)
+        return Job(
+            functools.partial(_benchmark, captured, candidates, metadata, settings),
+            lambda entry: data_of(entry, Latencies),
+            reason="latency is measured on every run",
+            reads=[file for each in candidates for file in each.files.values()],
+            demands=dataclasses.replace(demands, alone=True),
+        )
+
+    return Step("benchmark", None, prepare, [*graphs, *engines, after])
 
 
-def latency_lines(facts: Facts) -> list[str]:
+def latency_lines(facts: Mapping[str, Any]) -> list[str]:
     if facts["obstacle"]:
         return [f"Latency was not measured: {facts['obstacle']}."]
     whole = "(all, once each)" if facts["whole_model"].get("once_each") else "(whole model)"
@@ -65,10 +77,6 @@ def latency_lines(facts: Facts) -> list[str]:
     ]
 
 
-def _unmeasured(obstacle: str, _: Path) -> dict[str, Any]:
-    return {"obstacle": obstacle, "components": {}, "whole_model": None}
-
-
 def _benchmark(
     captured: Captured | None,
     candidates: Sequence[Candidate],
@@ -88,7 +96,7 @@ def _benchmark(
         return facts
     from pipeline.verify.baseline import time_model
 
-    sizes = {axis: captured.ranges[axis].opt for axis in captured.facts["sampled_axes"]}
+    sizes = {axis: captured.summary.ranges[axis].opt for axis in captured.summary.sampled_axes}
     beside = time_model(captured.model.load(), metadata, specs, runs, feeds, sizes, clock, compiled=settings.compile)
     components = {name: figures | beside[name] for name, figures in facts["components"].items()}
     return facts | {"components": components, "whole_model": {"sizes": sizes, **beside[None]}}

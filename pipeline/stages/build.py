@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.backends.protocol import Backend
 from pipeline.backends.selection import backend_of, select_backend
+from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import validate_export_metadata
 from pipeline.contract.profiles import Profile, derive_profile
 from pipeline.errors import InputError
-from pipeline.stages.step import Graph, Step
+from pipeline.stages.graph import Files, Graph
+from pipeline.steps import Demands, Job, Step, derived, files_of
 
-__all__ = ["Backend", "backend_of", "build_step", "profile_of", "select_backend"]
+__all__ = ["Backend", "backend_of", "build_step", "profile_of", "select_backend", "support_step"]
 
 #: TensorRT peaks at about three times the weights.
 _MEMORY_PER_BYTE = 3
@@ -28,22 +30,35 @@ def profile_of(graph: Graph, metadata: Mapping[str, Any]) -> Profile:
         raise InputError(f"{graph.spec.name} cannot be built: {error}") from error
 
 
-def build_step(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> Step:
+def support_step(specs: Sequence[ComponentSpec], backend: Backend | None) -> Step[None]:
+    """Refuse what the backend is known to lack, before any export."""
+
+    def check(_: object) -> None:
+        for spec in specs:
+            if backend:
+                backend.assert_supports(spec)
+
+    return derived("support", None, check)
+
+
+def build_step(graph: Step[Graph], metadata: Mapping[str, Any], backend: Backend) -> Step[Files]:
+    return Step("build", graph.component, lambda values: _job(values(graph), metadata, backend), [graph])
+
+
+def _job(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> Job[Files]:
     profile = profile_of(graph, metadata)
     backend.assert_supports(graph.spec, graph.files[graph.spec.onnx].path)
     # fp32 and tf32 have one graph.
     settings = {"profile": profile, "precision": graph.spec.precision, "file name": backend.file_name(graph.spec)}
-    return Step(
-        "build",
-        graph.spec.name,
-        {**graph.inputs, **settings, **backend.fingerprint()},
+    gpu = backend.target.gpus[0] if backend.target.backend == "tensorrt" else None
+    return Job(
         functools.partial(_build, graph, profile, backend),
+        files_of,
+        {**graph.inputs, **settings, **backend.fingerprint()},
         reads=list(graph.files.values()),
-        memory=_MEMORY_PER_BYTE * graph.size,
-        gpu=backend.target.gpus[0] if backend.target.backend == "tensorrt" else None,
+        demands=Demands(_MEMORY_PER_BYTE * graph.size, gpu),
     )
 
 
-def _build(graph: Graph, profile: Profile, backend: Backend, folder: Path) -> dict[str, Any]:
+def _build(graph: Graph, profile: Profile, backend: Backend, folder: Path) -> None:
     backend.build(graph.spec, {name: file.path for name, file in graph.files.items()}, profile, folder)
-    return {}

@@ -2,51 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.backends.protocol import Backend
 from pipeline.contract.bundle import check_folder
 from pipeline.contract.documents import dump_json
-from pipeline.contract.manifest import MANIFEST_FILE, BuiltComponent, Manifest
+from pipeline.contract.manifest import LEVELS, MANIFEST_FILE, BuiltComponent, Manifest
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import BundleError, InputError
 from pipeline.stages.build import profile_of
+from pipeline.stages.graph import Files, Graph
 from pipeline.stages.stamp import Export, store_bytes
-from pipeline.stages.step import Facts, Files, Graph
+from pipeline.stages.verify import Comparison
+from pipeline.steps import Step, Values, derived
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
 
-def assemble(
-    export: Export,
+def manifest_step(
+    export: Step[Export],
     backend: Backend,
-    engines: Mapping[str, Files],
-    comparisons: Mapping[str | None, Facts],
-    level: str,
-    scratch: Path,
-) -> tuple[Manifest, dict[str, Stored]]:
-    """The manifest, and every file of the bundle. `comparisons` has the whole model's under `None`."""
-    files = {METADATA_FILE: export.metadata_file}
-    components = {}
-    for graph in export.graphs:
-        spec = graph.spec
-        files |= {**engines[spec.name], **graph.samples}
-        components[spec.name] = BuiltComponent(
-            file=backend.file_name(spec),
-            precision=spec.precision,
-            inputs=spec.inputs,
-            outputs=spec.outputs,
-            profile=profile_of(graph, export.metadata),
-            graph_digest=graph.digest,
-            comparison=None if level == "none" else comparisons[spec.name],
-        )
-    records = {name: file.record for name, file in files.items()}
-    manifest = Manifest(
-        backend.target, level, export.metadata.get("model_digest"), components, comparisons.get(None), records
-    )
-    return manifest, files | {MANIFEST_FILE: store_bytes(scratch / MANIFEST_FILE, dump_json(manifest.to_json()))}
+    engines: Sequence[Step[Files]],
+    comparisons: Sequence[Step[Comparison | None]],
+) -> Step[Manifest | None]:
+    def make(values: Values) -> Manifest:
+        exported, compared = values(export), {each.component: values(each) for each in comparisons}
+        records = {name: each.record for name, each in compared.items() if each}
+        components = {
+            graph.spec.name: BuiltComponent(
+                file=backend.file_name(graph.spec),
+                precision=graph.spec.precision,
+                inputs=graph.spec.inputs,
+                outputs=graph.spec.outputs,
+                profile=profile_of(graph, exported.metadata),
+                graph_digest=graph.digest,
+                comparison=records.get(graph.spec.name),
+            )
+            for graph in exported.graphs
+        }
+        levels = [each.level if (each := compared.get(name)) else "none" for name in components]
+        files = {name: file.record for name, file in files_of(exported, [values(each) for each in engines]).items()}
+        level, model = min(levels, key=list(LEVELS).index), exported.metadata.get("model_digest")
+        return Manifest(backend.target, level, model, components, records.get(None), files)
+
+    return derived("manifest", None, make, [export, *engines, *comparisons])
+
+
+def files_of(export: Export, engines: Sequence[Files]) -> dict[str, Stored]:
+    """Every file of the bundle but its manifest."""
+    groups = (*engines, *(graph.samples for graph in export.graphs))
+    return {METADATA_FILE: export.metadata_file} | {name: file for files in groups for name, file in files.items()}
+
+
+def manifest_file(manifest: Manifest, scratch: Path) -> dict[str, Stored]:
+    return {MANIFEST_FILE: store_bytes(scratch / MANIFEST_FILE, dump_json(manifest.to_json()))}
 
 
 def published_manifest(folder: Path, digests: Digests) -> Manifest:
@@ -61,7 +72,14 @@ def published_manifest(folder: Path, digests: Digests) -> Manifest:
     return manifest
 
 
-def published_engine(folder: Path, manifest: Manifest, graph: Graph, metadata: Mapping[str, Any]) -> Files:
+def published_step(graph: Step[Graph], metadata: Mapping[str, Any], folder: Path, manifest: Manifest) -> Step[Files]:
+    """In place of a build."""
+    return derived(
+        "engine", graph.component, lambda values: _engine(folder, manifest, values(graph), metadata), [graph]
+    )
+
+
+def _engine(folder: Path, manifest: Manifest, graph: Graph, metadata: Mapping[str, Any]) -> Files:
     """A published engine's files, if it was built from this very graph."""
     built = manifest.components.get(graph.spec.name)
     wanted = graph.digest, graph.spec.precision, profile_of(graph, metadata)

@@ -6,20 +6,25 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline import cuda
 from pipeline.config import Config
+from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import digest_of
-from pipeline.contract.profiles import AxisRange
 from pipeline.errors import InputError, StageError
 from pipeline.export import installation
+from pipeline.export.summary import ModelSummary
 from pipeline.recipes import footprint, registry
+from pipeline.recipes.footprint import Footprint
 from pipeline.recipes.source import Source
-from pipeline.stages.step import Facts, Files, Step
+from pipeline.stages.graph import Files
+from pipeline.steps import Demands, Job, Step, data_of, files_of
 from pipeline.store import tools
+from pipeline.store.cache import Entry
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
@@ -54,26 +59,34 @@ class Model:
 
 @dataclass(frozen=True)
 class Captured:
-    """What running the model showed. `facts` are those of `survey`, and the model's footprint."""
+    """What loading and running the model showed."""
 
     model: Model
-    facts: Facts
+    summary: ModelSummary
+    footprint: Footprint
     samples: Files
 
     @property
-    def ranges(self) -> dict[str, AxisRange]:
-        return {name: AxisRange(*axis) for name, axis in self.facts["ranges"].items()}
-
-    @property
-    def memory(self) -> int:
-        """The bytes of the loaded model."""
-        return self.facts["model_bytes"]
+    def specs(self) -> list[ComponentSpec]:
+        return [each.spec for each in self.summary.components.values()]
 
     @property
     def definition_digest(self) -> str:
         """What makes the model besides its weights, as far as that is the same on every machine."""
         files = [file.record.sha256 for file in self.model.files.get("model files", ())]
-        return digest_of([self.facts["user_sources"], self.model.source.model.model_dump(mode="json")["args"], files])
+        return digest_of([self.footprint.user_sources, self.model.source.model.model_dump(mode="json")["args"], files])
+
+    def demands(self, *warm_ups: Callable[[], object], memory: int = 0, gpu: str | None = None) -> Demands:
+        """Those of a job that needs the loaded model, and `memory` besides."""
+        return Demands(memory, gpu, [self.model.preload(gpu), *warm_ups], self.summary.size)
+
+
+@dataclass(frozen=True)
+class _Found:
+    summary: ModelSummary
+    footprint: Footprint
+    #: The working folder and the user's part of the import path.
+    folders: list[str]
 
 
 def find_model(config: Config, root: Path, digests: Digests) -> Model:
@@ -86,13 +99,16 @@ def find_model(config: Config, root: Path, digests: Digests) -> Model:
     return Model(source, files)
 
 
-def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bool = False) -> Step:
-    """With `trusting`, a model whose inputs are not all known is taken to be unchanged."""
+def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bool = False) -> Step[Captured]:
+    """With `trusting`, a model whose inputs are not all known is taken to be unchanged.
+
+    Without, even a dry run loads the model if it has to: only then can it tell which components a change affects.
+    """
     source = model.source
     settings = source.config.model_dump(
         mode="json", exclude_unset=True, exclude={"model": {"path", "weights", "revision"}}
     )
-    # Which files the code reads is known only once it has run. They are watched by path, in `doubt`. That holds only
+    # Which files the code reads is known only once it has run. They are watched by path, in `stale`. That holds only
     # while the same names lead to the same files: through links, from the working folder, and on the import path.
     named = [
         str(source.root),
@@ -108,35 +124,39 @@ def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bo
         "installed packages": tools.installed_packages(),
     }
 
-    def doubt(facts: Facts) -> str | None:
-        if not trusting and must_load(source, facts):
+    def stale(entry: Entry) -> str | None:
+        found = data_of(entry, _Found)
+        if not trusting and must_load(source, found.summary):
             return "only loading the model can show whether it changed"
-        if not trusting and facts["folders"] != folders:
+        if not trusting and found.folders != folders:
             return "the working folder or the import path changed"
-        return footprint.change(facts["watch"], digests)
+        return footprint.change(found.footprint, digests)
 
-    return Step(
-        "capture",
-        None,
-        inputs,
+    def result(entry: Entry) -> Captured:
+        found = data_of(entry, _Found)
+        return Captured(model, found.summary, found.footprint, files_of(entry))
+
+    job = Job(
         functools.partial(_capture, source, config, digests, folders),
-        preloads=[model.preload()],
-        doubt=doubt,
+        result,
+        inputs,
         reads=model.reads,
-        model_memory=model.memory,
+        demands=Demands(preloads=[model.preload()], model_memory=model.memory),
+        stale=stale,
+        in_dry_run=not trusting,
     )
+    return Step("capture", None, lambda _: job, part_of="export", title="loading the model")
 
 
-def must_load(source: Source, facts: Facts) -> bool:
+def must_load(source: Source, summary: ModelSummary) -> bool:
     """Whether the model may hold tensors that come from none of the files that we know of."""
-    return not source.complete or bool(source.model.factory and facts["loose_tensors"])
+    return not source.complete or bool(source.model.factory and summary.loose_tensors)
 
 
 def assert_current(captured: Captured, digests: Digests) -> None:
     """Refuse to publish if the model's files or code changed while the run went on."""
     changed = [f"{each.path.name} changed" for each in captured.model.reads if not each.stands(digests)]
-    inputs = {"inputs": captured.facts["watch"]["inputs"]}
-    if change := next(iter(changed), None) or footprint.change(inputs, digests):
+    if change := next(iter(changed), None) or footprint.changed_file(captured.footprint.inputs, digests):
         raise StageError(f"{change} during the build, so the result would be stale.\nRun the same command again.")
 
 
@@ -163,8 +183,9 @@ def warm_up() -> None:
     trace.warm_up()
 
 
-def _capture(source: Source, config: Config, digests: Digests, folders: list[str], folder: Path) -> dict[str, Any]:
+def _capture(source: Source, config: Config, digests: Digests, folders: list[str], folder: Path) -> _Found:
     from pipeline.export.survey import survey
 
-    facts = survey(load(source), config, folder) | {"folders": folders}
-    return facts | footprint.collect(digests, frozenset(path for paths in source.files.values() for path in paths))
+    summary = survey(load(source), config, folder)
+    listed = frozenset(path for paths in source.files.values() for path in paths)
+    return _Found(summary, footprint.collect(digests, listed), folders)

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from pipeline.contract.bundle import check_export, check_folder
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import BundleError
-from pipeline.stages.step import Step
+from pipeline.stages.publish import Folder
+from pipeline.steps import Done, Job, Step, Values
 from pipeline.store.digests import Digests
+from pipeline.store.output import ENGINES, ONNX, Output
 
 
-def check_step(engines: Path | None, onnx: Path | None, digests: Digests) -> Step:
+def check_step(folders: Sequence[Step[Folder]], output: Output, digests: Digests, *, silent: bool) -> Step[None]:
     """Check the folders that are about to be published. They are new copies, so every byte is hashed."""
-    return Step("check", None, {}, functools.partial(_check, engines, onnx, digests))
+
+    def prepare(values: Values) -> Job[None] | Done[None]:
+        staged = {folder.name: folder.staged for folder in map(values, folders)}
+        engines = (staged[ENGINES] or output.folder / ENGINES) if ENGINES in staged else None
+        job = Job(
+            functools.partial(_check, engines, staged.get(ONNX), digests), lambda _: None, reason="the bundle is new"
+        )
+        if any(staged.values()):
+            return job
+        if engines:
+            check_folder(engines, digests.of_span)
+        return Done(None, "the bundle is as it was when it was checked", forced=job)
+
+    return Step("check", None, prepare, folders, silent=silent)
 
 
-def check_published(engines: Path, digests: Digests) -> None:
-    check_folder(engines, digests.of_span)
-
-
-def _check(engines: Path | None, onnx: Path | None, digests: Digests, _: Path) -> dict[str, Any]:
+def _check(engines: Path | None, onnx: Path | None, digests: Digests, _: Path) -> None:
     with ThreadPoolExecutor(2) as threads:
         checks = ((check_folder, engines), (check_export, onnx))
         for each in [threads.submit(check, folder, digests.of_span) for check, folder in checks if folder]:
             each.result()
     if engines and onnx and (engines / METADATA_FILE).read_bytes() != (onnx / METADATA_FILE).read_bytes():
         raise BundleError(f"the two copies of {METADATA_FILE} differ.\nRun the same command again.")
-    return {}

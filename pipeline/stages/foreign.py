@@ -15,8 +15,9 @@ from pipeline.contract.files import Span, assert_plain_name, is_litter
 from pipeline.contract.metadata import EXPORT_METADATA_SCHEMA_VERSION, METADATA_FILE
 from pipeline.contract.tensors import DTYPE_OF_PRECISION, DTYPES
 from pipeline.errors import InputError, listing
+from pipeline.stages.graph import Graph
 from pipeline.stages.stamp import Export, store_bytes
-from pipeline.stages.step import Facts, Graph, Step
+from pipeline.steps import Job, Step, data_of
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
@@ -31,7 +32,14 @@ _DEFAULT_HINTS = {
 }
 
 
-def read_steps(folder: Path, digests: Digests) -> list[Step]:
+@dataclasses.dataclass(frozen=True)
+class _Read:
+    spec: ComponentSpec
+    #: By name, how many bytes of each the graph needs.
+    side_files: dict[str, int]
+
+
+def read_steps(folder: Path, digests: Digests) -> list[Step[Graph]]:
     """For each graph, a step that reads its tensors and the names of its side files."""
     paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx" and not is_litter(path.name)]
     if not paths:
@@ -39,19 +47,24 @@ def read_steps(folder: Path, digests: Digests) -> list[Step]:
     names = [re.sub(r"_(fp32|fp16|bf16)$", "", path.stem) for path in paths]
     if twice := [path.name for path, name in zip(paths, names, strict=True) if names.count(name) > 1]:
         raise InputError(f"{folder} holds several graphs of one component: {listing(twice)}.\nKeep the current one.")
-    files = [Stored(path, digests.of(path)) for path in paths]
-    return [
-        Step(
-            "read", name, {"graph": [file.path.name, file.record.sha256]}, functools.partial(_read, file), reads=[file]
-        )
-        for name, file in zip(names, files, strict=True)
-    ]
+    return [_read_step(name, Stored(path, digests.of(path)), digests) for name, path in zip(names, paths, strict=True)]
 
 
-def graph_of(step: Step, facts: Facts, digests: Digests) -> Graph:
-    spec, (main,) = ComponentSpec.from_json(str(step.component), facts["spec"]), step.reads
+def _read_step(name: str, file: Stored, digests: Digests) -> Step[Graph]:
+    job = Job(
+        functools.partial(_read, assert_plain_name(name), file),
+        lambda entry: _graph_of(data_of(entry, _Read), file, digests),
+        {"graph": [file.path.name, file.record.sha256]},
+        reads=[file],
+        in_dry_run=True,
+    )
+    return Step("read", name, lambda _: job, part_of="export", title=f"reading {file.path.name}")
+
+
+def _graph_of(read: _Read, main: Stored, digests: Digests) -> Graph:
+    spec = read.spec
     files = {spec.onnx: main}
-    for name, size in facts["side_files"].items():
+    for name, size in read.side_files.items():
         path = main.path.parent / name
         if not path.is_file() or path.stat().st_size < size:
             state = _state_of(path)
@@ -101,7 +114,7 @@ def _state_of(path: Path) -> str:
     return "a Git LFS pointer" if is_lfs_pointer(Span.of(path).head(64)) else "truncated"
 
 
-def _read(file: Stored, _: Path) -> dict[str, Any]:
+def _read(component: str, file: Stored, _: Path) -> _Read:
     from pipeline.backends import graphs
 
     name = file.path.name
@@ -122,4 +135,4 @@ def _read(file: Stored, _: Path) -> dict[str, Any]:
     precision = next((each for each in ("bf16", "fp16") if DTYPE_OF_PRECISION[each] in dtypes), "fp32")
     # NVIDIA's runtime looks for the vision engine under a name without its precision.
     engine = "vit.engine" if re.fullmatch(r"vit_\w+", file.path.stem) else f"{file.path.stem}.engine"
-    return {"spec": ComponentSpec("", name, engine, precision, inputs, outputs).to_json(), "side_files": side_files}
+    return _Read(ComponentSpec(component, name, engine, precision, inputs, outputs), side_files)

@@ -20,7 +20,7 @@ from pipeline.contract.files import Span
 from pipeline.contract.manifest import Target
 from pipeline.contract.profiles import Profile
 from pipeline.errors import InputError
-from pipeline.stages.step import Facts, Step
+from pipeline.steps import Demands, Job, Step, data_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,16 @@ class _Elsewhere(TensorRTBackend):
             )
 
 
-def inquiry_step(config: Config) -> Step | None:
+@dataclass(frozen=True)
+class Answer:
+    """What a node says of the backend that it would build with."""
+
+    target: Target
+    fingerprint: Mapping[str, Any]
+    obstacle: str | None
+
+
+def inquiry_step(config: Config) -> Step[Answer] | None:
     """Where engines are built on their own GPU: a step that asks a node with that GPU what it would build."""
     if config.backend != "tensorrt":
         return None
@@ -63,13 +72,14 @@ def inquiry_step(config: Config) -> Step | None:
             "on a cluster, the backend tensorrt needs to know which GPU to build on.\n"
             "Name one in tensorrt.gpus, or several in matrix.gpus."
         )
-    return Step("inquire", None, {}, functools.partial(_inquire, config), gpu=config.tensorrt.gpus[0])
+    demands = Demands(gpu=config.tensorrt.gpus[0])
+    job = Job(functools.partial(_inquire, config), lambda entry: data_of(entry, Answer), demands=demands)
+    return Step("inquire", None, lambda _: job, silent=True, title="asking a node for its TensorRT")
 
 
-def cluster_backend(config: Config, inquiry: Facts | None) -> tuple[Backend, str]:
-    if inquiry is not None:
-        target = Target(**{**inquiry["target"], "gpus": tuple(inquiry["target"]["gpus"])})
-        return _Elsewhere(target, config.tensorrt, inquiry["fingerprint"], inquiry["obstacle"]), "it was asked for"
+def cluster_backend(config: Config, answer: Answer | None) -> tuple[Backend, str]:
+    if answer is not None:
+        return _Elsewhere(answer.target, config.tensorrt, answer.fingerprint, answer.obstacle), "it was asked for"
     # What GPU this machine has says nothing of the cluster.
     name = "tensorrt-rtx" if config.backend == "auto" else config.backend
     backend, reason = select_backend(name, config.tensorrt)
@@ -79,10 +89,6 @@ def cluster_backend(config: Config, inquiry: Facts | None) -> tuple[Backend, str
     return backend, "it builds on any node" if config.backend == "auto" else reason
 
 
-def _inquire(config: Config, _: Path) -> dict[str, Any]:
+def _inquire(config: Config, _: Path) -> Answer:
     backend = select_backend(config.backend, config.tensorrt)[0]
-    return {
-        "target": dataclasses.asdict(backend.target),
-        "fingerprint": backend.fingerprint(),
-        "obstacle": backend.obstacle(),
-    }
+    return Answer(backend.target, backend.fingerprint(), backend.obstacle())

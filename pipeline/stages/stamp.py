@@ -17,7 +17,8 @@ from pipeline.contract.metadata import (
 )
 from pipeline.stages.capture import Captured
 from pipeline.stages.export import EXPORT_TOOLS
-from pipeline.stages.step import Graph
+from pipeline.stages.graph import Graph
+from pipeline.steps import Step, derived
 from pipeline.store import tools
 from pipeline.store.output import Stored
 
@@ -41,28 +42,44 @@ class Export:
 
 def draft(captured: Captured, limits: Mapping[str, float]) -> dict[str, Any]:
     """The keys known before any graph is. Profiles need no more, so one component can build while another exports."""
-    facts, ranges, source = captured.facts, captured.ranges, captured.model.source
+    summary, ranges, source = captured.summary, captured.summary.ranges, captured.model.source
     metadata: dict[str, Any] = {
         "schema_version": EXPORT_METADATA_SCHEMA_VERSION,
         "recipe": source.recipe,
-        "batch_size": facts["batch_size"],
-        "precision": facts["precision"],
-        **facts["described"],
+        "batch_size": summary.batch_size,
+        "precision": summary.precision,
+        **summary.described,
     }
     metadata |= {key_of_axis(metadata, name): axis.opt for name, axis in ranges.items()}
     metadata["axis_ranges"] = {name: [axis.min, axis.max] for name, axis in ranges.items()}
     steps = {name: axis.step for name, axis in ranges.items() if axis.step > 1}
     optional = {"axis_steps": steps, "verify": dict(limits), "model_source": dict(source.origin)}
     metadata |= {key: value for key, value in optional.items() if value}
-    metadata["model_digest"] = facts["model_digest"]
+    metadata["model_digest"] = summary.weights_digest
     metadata["definition_digest"] = captured.definition_digest
     metadata["tools"] = tools.versions("enginesmith", *EXPORT_TOOLS)
-    metadata["wiring"] = facts["wiring"]
+    metadata["wiring"] = summary.wiring
     validate_export_metadata(metadata, source="stamp")
     return metadata
 
 
-def stamp(metadata: Mapping[str, Any], graphs: Sequence[Graph], scratch: Path) -> Export:
+def metadata_step(
+    adopted: Export | None,
+    metadata: Mapping[str, Any],
+    graphs: Sequence[Step[Graph]],
+    scratch: Path,
+    after: Sequence[Step[Any]],
+) -> Step[Export]:
+    """The contents of `onnx/`: the adopted ones, or the draft completed with the graphs."""
+    return derived(
+        "metadata",
+        None,
+        lambda values: adopted or _stamp(metadata, [values(each) for each in graphs], scratch),
+        [*graphs, *after],
+    )
+
+
+def _stamp(metadata: Mapping[str, Any], graphs: Sequence[Graph], scratch: Path) -> Export:
     whole = {
         **metadata,
         "components": {graph.spec.name: graph.spec.to_json() for graph in graphs},

@@ -13,7 +13,8 @@ from pipeline.backends.protocol import Backend, LoadOptions
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import InputError
 from pipeline.stages.capture import Captured, import_onnx
-from pipeline.stages.step import Files, Graph, Step, digests_of, spans_of
+from pipeline.stages.graph import Files, Graph, digests_of, spans_of
+from pipeline.steps import Demands, Done, Job, Step, Values, data_of
 from pipeline.store import tools
 
 if TYPE_CHECKING:
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 
 #: Of the components above this many bytes, the whole model's comparison keeps one loaded at a time.
 _LARGE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One that passed."""
+
+    #: `engine` if the bundle's own files were executed, and `graph` if their graphs stood in.
+    level: str
+    #: The limits and the errors, as the manifest holds them.
+    record: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,10 @@ class Candidate:
         }
 
     @property
+    def level(self) -> str:
+        return "engine" if self.engine else "graph"
+
+    @property
     def gpu(self) -> str | None:
         return self.backend.target.gpus[0] if self.engine and self.backend.target.gpus else None
 
@@ -70,64 +85,92 @@ def assert_graphs_run(why: str) -> None:
         )
 
 
-def component_step(candidate: Candidate, metadata: Mapping[str, Any], limits: Mapping[str, float]) -> Step:
+def verify_steps(
+    graphs: Sequence[Step[Graph]],
+    engines: Sequence[Step[Files]],
+    backend: Backend,
+    captured: Captured | None,
+    metadata: Mapping[str, Any],
+    limits: Mapping[str, float],
+    level: str,
+) -> list[Step[Comparison | None]]:
+    """One for each component, and then the whole model's. Below the level `engine`, none waits for a build."""
+    executed = dict(zip(graphs, engines, strict=True)) if level == "engine" else {}
+
+    def candidate(values: Values, graph: Step[Graph]) -> Candidate:
+        return Candidate(values(graph), values(executed[graph]) if executed else None, backend)
+
+    def component(graph: Step[Graph], values: Values) -> Job[Comparison | None] | Done[Comparison | None]:
+        if level == "none":
+            return Done(None, "there are no reference samples", "skipped")
+        return _component_job(candidate(values, graph), captured, metadata, limits)
+
+    def whole(values: Values) -> Job[Comparison | None] | Done[Comparison | None]:
+        if level == "none" or captured is None:
+            return Done(
+                None, "there are no reference samples" if level == "none" else "the model is not at hand", "skipped"
+            )
+        return _whole_job(captured, [candidate(values, graph) for graph in graphs], metadata, limits)
+
+    steps = [
+        Step("verify", graph.component, functools.partial(component, graph), [graph, executed.get(graph, graph)])
+        for graph in graphs
+    ]
+    return [*steps, Step("verify", None, whole, [*graphs, *executed.values(), *steps], title="verify the whole model")]
+
+
+def _component_job(
+    candidate: Candidate, captured: Captured | None, metadata: Mapping[str, Any], limits: Mapping[str, float]
+) -> Job[Comparison | None]:
     graph = candidate.graph
     inputs = {
         "samples": digests_of(graph.samples),
         "profile": axis_ranges(metadata, graph.spec.inputs),
         "limits": limits,
     }
-    return Step(
-        "verify",
-        graph.spec.name,
-        candidate.inputs | inputs,
+    return Job(
         functools.partial(_component, candidate, metadata, limits),
+        lambda entry: data_of(entry, Comparison),
+        candidate.inputs | inputs,
         reads=[*candidate.files.values(), *graph.samples.values()],
-        memory=graph.size + 3 * sum(file.record.size for file in graph.samples.values()),
-        gpu=candidate.gpu,
+        demands=Demands(graph.size + 3 * sum(file.record.size for file in graph.samples.values()), candidate.gpu),
+        diagnosis=_diagnosis_step(captured, graph, limits) if captured else None,
     )
 
 
-def whole_step(
+def _whole_job(
     captured: Captured, candidates: Sequence[Candidate], metadata: Mapping[str, Any], limits: Mapping[str, float]
-) -> Step:
-    facts = captured.facts
+) -> Job[Comparison | None]:
+    summary, footprint = captured.summary, captured.footprint
     inputs = {
-        "weights": facts["model_digest"],
-        "model code": [facts["code"], facts["read_in_calls"], facts["model_structure"], facts["wiring"]],
+        "weights": summary.weights_digest,
+        "model code": [footprint.code, footprint.read_in_calls, summary.structure, summary.wiring],
         "components": [candidate.inputs for candidate in candidates],
-        "samples": [digests_of(captured.samples), facts["ranges"], captured.model.source.config.seed],
+        "samples": [digests_of(captured.samples), summary.ranges, captured.model.source.config.seed],
         "limits": limits,
     }
-    return Step(
-        "verify",
-        None,
-        inputs,
+    return Job(
         functools.partial(_whole, captured, candidates, {**metadata, "verify": limits}),
-        preloads=[captured.model.preload(candidates[0].gpu), import_onnx],
+        lambda entry: data_of(entry, Comparison),
+        inputs,
         reads=[file for candidate in candidates for file in candidate.files.values()],
-        memory=sum(candidate.graph.size for candidate in candidates),
-        model_memory=captured.memory,
-        gpu=candidates[0].gpu,
+        demands=captured.demands(
+            import_onnx, memory=sum(each.graph.size for each in candidates), gpu=candidates[0].gpu
+        ),
     )
 
 
-def diagnosis_step(captured: Captured, graph: Graph, limits: Mapping[str, float]) -> Step:
+def _diagnosis_step(captured: Captured, graph: Graph, limits: Mapping[str, float]) -> Step[str]:
     """After a component has failed: find the submodule at which it goes wrong."""
-    return Step(
-        "diagnose",
-        graph.spec.name,
-        {},
+    job = Job(
         functools.partial(_diagnose, captured, graph, limits),
-        preloads=[captured.model.preload()],
-        memory=2 * graph.size,
-        model_memory=captured.memory,
+        lambda entry: data_of(entry, str),
+        demands=captured.demands(memory=2 * graph.size),
     )
+    return Step("diagnose", graph.spec.name, lambda _: job, silent=True)
 
 
-def _component(
-    candidate: Candidate, metadata: Mapping[str, Any], limits: Mapping[str, float], _: Path
-) -> dict[str, Any]:
+def _component(candidate: Candidate, metadata: Mapping[str, Any], limits: Mapping[str, float], _: Path) -> Comparison:
     from pipeline.store.samples import read_samples
     from pipeline.verify.replay import verify_component
 
@@ -136,23 +179,21 @@ def _component(
     comparison = verify_component(
         spec, candidate.load(metadata).run, samples, axis_ranges(metadata, spec.inputs), limits
     )
-    return comparison | {"computed_in": spec.precision if candidate.gpu else "fp32"}
+    return Comparison(candidate.level, comparison | {"computed_in": spec.precision if candidate.gpu else "fp32"})
 
 
-def _whole(captured: Captured, candidates: Sequence[Candidate], metadata: Mapping[str, Any], _: Path) -> dict[str, Any]:
+def _whole(captured: Captured, candidates: Sequence[Candidate], metadata: Mapping[str, Any], _: Path) -> Comparison:
     from pipeline.export.axes import sample_sizes
     from pipeline.verify.whole import verify_whole
 
     subject = captured.model.load()
     specs = {candidate.graph.spec.name: candidate.graph.spec for candidate in candidates}
-    plan = sample_sizes({axis: captured.ranges[axis] for axis in captured.facts["sampled_axes"]})
+    plan = sample_sizes({axis: captured.summary.ranges[axis] for axis in captured.summary.sampled_axes})
     if subject.wiring.get("paths") == {"model": ""}:
-        plan = plan[
-            1:2
-        ]  # The one component is the model, and has been compared at every size. This tests attaching it.
-    return verify_whole(
-        subject, metadata, specs, _in_turn(candidates, metadata), plan, captured.model.source.config.seed
-    )
+        # The one component is the model, and has been compared at every size. This tests attaching it.
+        plan = plan[1:2]
+    runs, seed = _in_turn(candidates, metadata), captured.model.source.config.seed
+    return Comparison(candidates[0].level, verify_whole(subject, metadata, specs, runs, plan, seed))
 
 
 def _in_turn(candidates: Sequence[Candidate], metadata: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
@@ -174,10 +215,10 @@ def _in_turn(candidates: Sequence[Candidate], metadata: Mapping[str, Any]) -> di
     }
 
 
-def _diagnose(captured: Captured, graph: Graph, limits: Mapping[str, float], _: Path) -> dict[str, Any]:
+def _diagnose(captured: Captured, graph: Graph, limits: Mapping[str, float], _: Path) -> str:
     from pipeline.store.samples import read_samples
     from pipeline.verify.divergence import locate_fault
 
     samples = read_samples(spans_of(graph.samples)[str(graph.spec.samples)])
     module = captured.model.load().parts[graph.spec.name].module
-    return {"finding": locate_fault(module, graph.spec, spans_of(graph.files), samples, limits)}
+    return locate_fault(module, graph.spec, spans_of(graph.files), samples, limits)

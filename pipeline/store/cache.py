@@ -36,11 +36,11 @@ _PARTS = ("steps", "files", "runs", "locks", "digests")
 
 @dataclass(frozen=True)
 class Entry:
-    """What a step made: files in a folder, and facts in JSON."""
+    """What a step made: files in a folder, and what it returned, as JSON."""
 
     folder: Path
     files: Mapping[str, FileRecord]
-    facts: Mapping[str, Any]
+    facts: object
 
 
 class DamagedEntry(Exception):
@@ -117,7 +117,7 @@ class Cache:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def commit(self, key: str, folder: Path, facts: Mapping[str, Any], about: Mapping[str, Any]) -> Entry:
+    def commit(self, key: str, folder: Path, facts: object, about: Mapping[str, Any]) -> Entry:
         files = self.digests.of_folder(folder)
         record = {
             **about,

@@ -12,7 +12,7 @@ from pipeline.backends.selection import select_backend
 from pipeline.backends.tensorrt import installation, targets
 from pipeline.config import Config, TensorRTConfig
 from pipeline.contract.manifest import Target
-from pipeline.stages.placement import cluster_backend
+from pipeline.stages.placement import Answer, cluster_backend
 from tests.handmade import component, write_bundle
 from tests.support import environment
 
@@ -135,7 +135,7 @@ def test_the_wheels_cuda_is_read_from_its_name():
 @pytest.mark.parametrize("action", ["build", "load"])
 def test_a_node_with_another_release_than_the_one_that_was_asked_is_refused(machine, tmp_path, action):
     machine(tensorrt="10.15.1")
-    answer = {"target": dataclasses.asdict(BUILT), "fingerprint": {}, "obstacle": None}
+    answer = Answer(BUILT, {}, None)
     backend = cluster_backend(Config(backend="tensorrt"), answer)[0]
     with pytest.raises(InputError, match=r"the node .* has tensorrt 10\.15\.1, but this run builds with 10\.9"):
         getattr(backend, action)(component(), {}, {}, tmp_path)

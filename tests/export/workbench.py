@@ -1,13 +1,13 @@
 """The exporter's real steps on a loaded model, in this process: record, trace, write, verify, and build for RTX."""
 
 import copy
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import LoadOptions
@@ -22,12 +22,15 @@ from pipeline.errors import VerificationError
 from pipeline.export import capture
 from pipeline.export.axes import sample_sizes
 from pipeline.export.subject import Axis, Subject
+from pipeline.export.summary import ModelSummary
 from pipeline.export.survey import survey
 from pipeline.recipes import loading
 from pipeline.runtime.attach import attached
 from pipeline.runtime.component import LoadedComponent
 from pipeline.stages import export
 from pipeline.stages.capture import Captured
+from pipeline.steps import data_of
+from pipeline.store.cache import Entry
 from pipeline.store.output import Stored
 from pipeline.store.samples import read_samples
 from pipeline.verify.divergence import locate_fault
@@ -128,23 +131,23 @@ def run_subject(folder, subject, *, engine=True, **settings):
 def _run(folder, subject, config, engine):
     # Each real step is a fork of the process that loaded the model, so what one does to it never reaches the next.
     (folder / "trace").mkdir(parents=True)
-    facts = _as_stored(survey(copy.deepcopy(subject), config, folder)) | {"user_sources": {}}
+    summary = data_of(_entry(folder, survey(copy.deepcopy(subject), config, folder)), ModelSummary)
     files = {path.name: Stored(path, FileRecord(Span.of(path).size, "")) for path in folder.glob("*.safetensors")}
-    captured = Captured(SimpleNamespace(load=lambda: copy.deepcopy(subject)), facts, files)
+    captured = Captured(
+        SimpleNamespace(load=lambda: copy.deepcopy(subject)), summary, SimpleNamespace(user_sources={}), files
+    )
     metadata = {
-        "batch_size": facts["batch_size"],
-        "wiring": facts["wiring"],
-        **{key_of_axis({}, name): axis.opt for name, axis in captured.ranges.items()},
-        "axis_ranges": {name: [axis.min, axis.max] for name, axis in captured.ranges.items()},
-        "axis_steps": {name: axis.step for name, axis in captured.ranges.items()},
+        "batch_size": summary.batch_size,
+        "wiring": summary.wiring,
+        **{key_of_axis({}, name): axis.opt for name, axis in summary.ranges.items()},
+        "axis_ranges": {name: [axis.min, axis.max] for name, axis in summary.ranges.items()},
+        "axis_steps": {name: axis.step for name, axis in summary.ranges.items()},
     }
     result = Exported(subject, folder, metadata, {}, {}, {})
     for name, part in subject.parts.items():
-        traced = SimpleNamespace(
-            folder=folder / "trace", facts=_as_stored(export._trace(captured, name, folder / "trace"))
-        )
-        exported = SimpleNamespace(folder=folder, files={}, facts=export._export(captured, name, {}, folder, traced))
-        spec, spans = export.graph_of(captured, name, exported).spec, folder_spans(folder)
+        traced = _entry(folder / "trace", export._trace(captured, name, folder / "trace"))
+        outputs = export._export(captured, name, {}, folder, traced).outputs
+        spec, spans = replace(summary.components[name].spec, outputs=outputs), folder_spans(folder)
         if engine:
             options = TensorRTConfig(gpus=["sm89"])
             target, profile = plan_target("tensorrt-rtx", options), derive_profile(metadata, spec.inputs)
@@ -153,16 +156,16 @@ def _run(folder, subject, config, engine):
         result.specs[name], result.runs[name] = spec, LoadedComponent(spec, metadata, session).run
         samples, ranges = (
             read_samples(spans[spec.samples]),
-            {axis: captured.ranges[axis] for axis in axes_of(spec.inputs)},
+            {axis: summary.ranges[axis] for axis in axes_of(spec.inputs)},
         )
         try:
             result.comparisons[name] = verify_component(spec, result.runs[name], samples, ranges, {})
         except VerificationError as error:
             raise VerificationError(f"{error}\n{locate_fault(part.module, spec, spans, samples, {})}") from error
-    plan = sample_sizes({axis: captured.ranges[axis] for axis in facts["sampled_axes"]})[:3]
+    plan = sample_sizes({axis: summary.ranges[axis] for axis in summary.sampled_axes})[:3]
     result.comparisons[None] = verify_whole(subject, metadata, result.specs, result.runs, plan, config.seed)
     return result
 
 
-def _as_stored(facts):
-    return json.loads(json.dumps(facts))
+def _entry(folder, data):
+    return Entry(folder, {}, TypeAdapter(type(data)).dump_python(data, mode="json"))

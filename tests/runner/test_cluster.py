@@ -25,6 +25,7 @@ import ray
 from pipeline.errors import InputError
 from pipeline.runner.cluster import RayExecutor
 from pipeline.runner.task import Task
+from pipeline.steps import Demands
 
 executor = RayExecutor(pathlib.Path(sys.argv[1]), None, {})
 # The action runs in a child of Ray's worker, which inherits the GPU that Ray assigned.
@@ -32,11 +33,11 @@ seen = functools.partial(eval, "{'gpu': __import__('os').environ.get('CUDA_VISIB
 found = {"nodes": len(ray.nodes())}
 for gpu in ("sm89", "sm90"):
     try:
-        found[gpu] = executor.run(Task("build head", seen, (), 0, gpu, None, 600), lambda: None)
+        found[gpu] = executor.run(Task("build head", seen, Demands(gpu=gpu), None, 600), lambda: None)
     except InputError as error:
         found[gpu] = str(error)
 found["memory"] = [
-    executor.placement(Task("export head", seen, (), 50 << 20, None, None, 600, model_memory=size))["memory"]
+    executor.placement(Task("export head", seen, Demands(50 << 20, model_memory=size), None, 600))["memory"]
     for size in (0, 100 << 20, 1 << 50)
 ]
 found["most"] = max(node["Resources"]["memory"] for node in ray.nodes())

@@ -11,6 +11,7 @@ import psutil
 from pipeline.runner import memory
 from pipeline.runner.local import LocalExecutor
 from pipeline.runner.task import Task
+from pipeline.steps import Demands
 from tests.support import wait_for
 
 MIB = 1 << 20
@@ -23,7 +24,7 @@ def test_a_model_is_not_loaded_again_beside_the_build_that_it_made_room_for(tmp_
     executor, starts = LocalExecutor(tmp_path, jobs=2), {}
 
     def run(label, action, preloads, need):
-        task = Task(label, action, preloads, need, None, None, 300)
+        task = Task(label, action, Demands(need, preloads=preloads), None, 300)
         executor.run(task, lambda: starts.update({label: time.monotonic()}))
 
     with contextlib.closing(executor), ThreadPoolExecutor(1) as thread:
@@ -40,7 +41,7 @@ def test_a_step_on_the_gpu_does_not_load_a_second_model_beside_the_hosts(tmp_pat
     monkeypatch.setattr(memory, "held_by", lambda pid: 700 * MIB)
     with contextlib.closing(LocalExecutor(tmp_path, jobs=2)) as executor:
         before = set(psutil.Process().children())
-        executor.run(Task("export", dict, [Path.cwd], 0, None, None, 300), lambda: None)
+        executor.run(Task("export", dict, Demands(preloads=[Path.cwd]), None, 300), lambda: None)
         (host,) = set(psutil.Process().children()) - before
-        executor.run(Task("verify", dict, [Path.cwd], 0, "sm89", None, 300, model_memory=700 * MIB), lambda: None)
+        executor.run(Task("verify", dict, Demands(0, "sm89", [Path.cwd], 700 * MIB), None, 300), lambda: None)
         assert not host.is_running()

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.contract.files import Span
-from pipeline.stages.step import Step
+from pipeline.runner.scheduler import cache_key, input_digests
 from pipeline.store.cache import Cache, DamagedEntry
 from tests.generated import json_values, seeded
 
@@ -18,7 +18,7 @@ def put(cache, key, content=b"engine"):
 
 
 def key_of(stage, component, inputs):
-    return Step(stage, component, inputs, dict).key
+    return cache_key(stage, component, input_digests(inputs))
 
 
 steps = st.tuples(

@@ -1,0 +1,255 @@
+"""Walking a graph of steps. Each value comes from the cache or from work, and is reported with its reason.
+
+A run, `--dry-run` and `status` walk the same graph. A dry walk does no work, and says what work it finds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pipeline import log
+from pipeline.config.schema import LimitsConfig
+from pipeline.contract.documents import digest_of
+from pipeline.errors import EnginesmithError, VerificationError, from_os_error
+from pipeline.runner.journal import Journal
+from pipeline.runner.report import StepReport
+from pipeline.runner.session import Session
+from pipeline.runner.task import Cancelled
+from pipeline.steps import Action, Done, Job, Step, files_of
+from pipeline.store import tools
+from pipeline.store.cache import DamagedEntry, Entry
+
+T = TypeVar("T")
+#: Called with each step's report once it has ended.
+Observer = Callable[[StepReport], object]
+
+
+class WouldRun(Exception):
+    """In a dry run: this step has work to do, so its value is not known."""
+
+
+def input_digests(inputs: Mapping[str, object]) -> dict[str, str]:
+    return {label: digest_of(value) for label, value in {**inputs, "enginesmith": tools.own_code()}.items()}
+
+
+def cache_key(name: str, component: str | None, digests: Mapping[str, str]) -> str:
+    return digest_of([name, component, digests])
+
+
+@dataclass
+class _Timing:
+    reason: str
+    began: float = field(default_factory=time.monotonic)
+    #: For a free worker, between a job's first step and the rest of it.
+    waited: float = 0.0
+
+
+@dataclass
+class Scheduler:
+    """Runs the steps of one bundle."""
+
+    session: Session
+    limits: LimitsConfig
+    journal: Journal
+    forced: Collection[str] = ()
+    dry: bool = False
+    observer: Observer | None = None
+    #: Stands before each line of the log.
+    prefix: str = ""
+    #: Each step that it was given, with its value or its failure.
+    _futures: dict[Step[Any], Future[Any]] = field(default_factory=dict)
+    _reports: dict[Step[Any], StepReport] = field(default_factory=dict)
+
+    def run(self, steps: Sequence[Step[Any]]) -> None:
+        """Run each step once its needs are met, and raise the failure of the first that has one.
+
+        A failure stops only the steps that depend on it, so the work of the others is in the cache for the next run.
+        """
+        futures: dict[Step[Any], Future[Any]] = {step: Future() for step in steps}
+        self._futures |= futures
+        with ThreadPoolExecutor(len(steps)) as threads:
+            for step in steps:
+                threads.submit(self._settle, step)
+        if failures := [error for future in futures.values() if (error := future.exception())]:
+            raise next((error for error in failures if not isinstance(error, WouldRun)), failures[0])
+
+    def value(self, step: Step[T]) -> T:
+        """Run one step, which needs no other."""
+        self.run([step])
+        return self._futures[step].result()
+
+    def value_if_done(self, step: Step[T]) -> T | None:
+        future = self._futures.get(step)
+        return None if future is None or future.exception() else future.result()
+
+    def reports(self, failed: bool) -> list[StepReport]:
+        """A report of every step, in the order in which they were given, those that were not reached included."""
+        why = "an earlier step failed" if failed else "would run if an earlier step changes what it reads"
+        return [
+            self._reports.get(step) or StepReport(step.name, step.component, "skipped", why, title=step.label)
+            for step in self._futures
+            if not step.silent and (step in self._reports or not step.part_of)
+        ]
+
+    def _settle(self, step: Step[Any]) -> None:
+        try:
+            values = {need: self._futures[need].result() for need in step.needs}
+            self._futures[step].set_result(self._evaluate(step, values))
+        except BaseException as error:  # noqa: BLE001 (`run` raises it, and so do the steps that wait for this one)
+            self._futures[step].set_exception(error)
+
+    def _evaluate(self, step: Step[T], values: Mapping[Step[Any], Any]) -> T:
+        work, stage = step.prepare(values.__getitem__), step.part_of or step.name
+        force = f"--force {stage}" if stage in self.forced else None
+        if isinstance(work, Done):
+            if not (force and work.forced):
+                self._report(step, work.status, work.reason)
+                return work.value
+            work = replace(work.forced, reason=force)
+        if isinstance(work, Action):
+            self._stop_if_dry(step, work.reason)
+            with self._timed(step, work.reason):
+                self._announce(step, work.reason)
+                return work.run()
+        try:
+            return work.result(
+                self._uncached(step, work, work.reason) if work.inputs is None else self._cached(step, work, force)
+            )
+        except VerificationError as error:
+            cause, _, remedy = str(error).rpartition("\n")
+            raise VerificationError("\n".join(filter(None, (cause, self._diagnose(work), remedy)))) from error
+
+    def _uncached(self, step: Step[T], job: Job[T], reason: str) -> Entry:
+        if not job.in_dry_run:
+            self._stop_if_dry(step, reason)
+        folder = self.session.new_folder()
+        with self._timed(step, reason) as timing:
+            facts = self._execute(step, job, timing, folder)
+        return Entry(folder, self.session.cache.digests.of_folder(folder), facts)
+
+    def _cached(self, step: Step[T], job: Job[T], force: str | None) -> Entry:
+        digests = input_digests(job.inputs or {})
+        key = cache_key(step.name, step.component, digests)
+        with self.session.cache.lock(key, self.session.pause):
+            entry, reason = self._look_up(step, job, key, digests, force)
+            if entry is not None:
+                self._report(step, "cached", reason)
+            elif not self.dry:
+                entry = self._run_into_cache(step, job, key, digests, reason)
+        self.journal.remember(step.name, step.component, digests)
+        return entry or self._uncached(step, job, reason)
+
+    def _look_up(
+        self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], force: str | None
+    ) -> tuple[Entry | None, str]:
+        """A job's cached result if it can be trusted; and why it is used, or why the job has to run."""
+        settled = self.session.settled.get(key)
+        if settled is not None:
+            return (settled, "shared with another variant") if isinstance(settled, Entry) else (None, "it has failed")
+        if force:
+            return None, force
+        try:
+            entry = self.session.cache.find(key)
+        except DamagedEntry as damage:
+            self._log(logging.WARNING, step, f"the cached result is damaged ({damage}); rebuilding it")
+            return None, "its cached result was damaged"
+        if entry is None:
+            return None, self.journal.reason(step.name, step.component, digests)
+        stale = job.stale(entry)
+        return (None, stale) if stale else (entry, "nothing changed")
+
+    def _run_into_cache(self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], reason: str) -> Entry:
+        cache, settled = self.session.cache, self.session.settled
+        with self._timed(step, reason) as timing:
+            if isinstance(failure := settled.get(key), Exception):
+                raise failure
+            try:
+                with cache.workspace(key) as folder:
+                    facts = self._execute(step, job, timing, folder)
+                    about = {"stage": step.name, "component": step.component, "inputs": digests}
+                    entry = settled[key] = cache.commit(key, folder, facts, about)
+            except EnginesmithError as error:
+                settled[key] = error
+                raise
+        return entry
+
+    def _execute(self, step: Step[T], job: Job[T], timing: _Timing, folder: Path) -> object:
+        def on_start() -> None:
+            timing.began = time.monotonic()  # The wait for a free worker is not the step's time.
+            self._announce(step, timing.reason)
+
+        if job.first is None:
+            return self.session.execute(step.label, job, self.limits, on_start, folder)
+        self._announce(step, timing.reason)
+        first = self._evaluate(job.first, {})
+        report = self._reports[job.first]
+        timing.began = self.session.began + report.started
+        if report.status == "cached":
+            timing.reason += f"; {job.first_reused}"
+
+        def on_resume() -> None:
+            timing.waited = time.monotonic() - timing.began - report.seconds
+
+        reading = replace(job, reads=[*job.reads, *files_of(first).values()])
+        return self.session.execute(step.label, reading, self.limits, on_resume, folder, first)
+
+    def _diagnose(self, job: Job[T]) -> str | None:
+        try:
+            return f"  {self._evaluate(job.diagnosis, {})}" if job.diagnosis else None
+        except EnginesmithError as failure:
+            log.record(log.VERBOSE, f"the cause was not found: {failure}")
+            return None
+
+    def _stop_if_dry(self, step: Step[T], reason: str) -> None:
+        if self.dry:
+            self._report(step, "skipped", f"would run: {reason}")
+            raise WouldRun
+
+    @contextlib.contextmanager
+    def _timed(self, step: Step[T], reason: str) -> Iterator[_Timing]:
+        """Report the block as a step that ran, or failed."""
+        timing = _Timing(reason)
+        try:
+            yield timing
+        except Cancelled:
+            self._report(step, "skipped", "the run was stopped", timing)
+            raise
+        except (EnginesmithError, OSError) as error:
+            failure = from_os_error(error) if isinstance(error, OSError) else error
+            self._report(step, "failed", str(failure).partition("\n")[0], timing)
+            if failure is error:
+                raise
+            raise failure from error
+        self._report(step, "ran", timing.reason, timing)
+
+    def _report(self, step: Step[T], status: str, reason: str, timing: _Timing | None = None) -> None:
+        if step.silent:
+            return
+        now = time.monotonic()
+        began, waited = (timing.began, timing.waited) if timing else (now, 0.0)
+        seconds, started = now - began - waited, began - self.session.began
+        report = StepReport(step.name, step.component, status, reason, seconds, started, step.label, step.part_of)
+        self._reports[step] = report
+        outcome = {"ran": f"done in {seconds:.1f} s", "failed": "failed"}.get(status, f"{status}, {reason}")
+        if step.part_of:
+            log.record(log.VERBOSE, f"{self.prefix}{step.name} {step.component or 'the model'}: {outcome}")
+            return
+        self.journal.add(report)
+        self._log(logging.INFO if status in ("ran", "failed") else log.VERBOSE, step, outcome)
+        if self.observer:
+            self.observer(report)
+
+    def _announce(self, step: Step[T], reason: str) -> None:
+        """A step that is part of a component's own has been announced with that."""
+        if not (step.silent or (step.part_of and step.component)):
+            self._log(logging.INFO, step, reason)
+
+    def _log(self, level: int, step: Step[T], message: str) -> None:
+        log.record(level, f"{self.prefix}{step.label}: {message}")

@@ -1,0 +1,44 @@
+"""An exported component, as it passes between the stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.documents import digest_of
+from pipeline.contract.files import Span
+from pipeline.store.output import Stored
+
+Files = Mapping[str, Stored]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An exported component: its ONNX file with any side files, and its reference samples."""
+
+    spec: ComponentSpec
+    files: Files
+    samples: Files = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        return digest_of(digests_of(self.files))
+
+    @property
+    def size(self) -> int:
+        return sum(file.record.size for file in self.files.values())
+
+    @property
+    def inputs(self) -> dict[str, object]:
+        """Its part of a step's inputs."""
+        side_files = digests_of(self.files)
+        return {"graph": side_files.pop(self.spec.onnx), "weights": side_files}
+
+
+def digests_of(files: Files) -> dict[str, str]:
+    return {name: file.record.sha256 for name, file in files.items()}
+
+
+def spans_of(files: Files) -> dict[str, Span]:
+    return {name: Span(file.path, 0, file.record.size) for name, file in files.items()}
