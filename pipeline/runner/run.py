@@ -26,7 +26,7 @@ from pipeline.runner.scheduler import Observer, Scheduler
 from pipeline.runner.session import Session
 from pipeline.runner.task import Executor
 from pipeline.stages.capture import Model, find_model
-from pipeline.store.cache import Cache
+from pipeline.store.cache import Cache, size_bound
 from pipeline.store.output import ENGINES, Output
 
 #: Variants beyond this wait their turn, which bounds the threads and the open files.
@@ -74,12 +74,13 @@ def _run(request: Request, output: Output, options: Options) -> Outcome:
         if request.variant not in matrix:
             raise InputError(f"the config's matrix no longer has the variant {request.variant}.")
         config, matrix = matrix[request.variant], {}
-    cache = Cache(request.cache_dir)
+    cache, bound = Cache(request.cache_dir), size_bound()
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(cache.session())
         # Input is looked at before the output folder is, so that a slip leaves no trace there.
         model = find_model(config, root, cache.digests) if config.model or "export" in request.steps else None
         session = Session(cache, scratch, functools.partial(_executor, request, config, scratch, options))
+        stack.callback(_trim, session, bound)
         stack.callback(session.stop)
         if request.on_cluster and not options.dry_run:
             session.executor()
@@ -159,6 +160,15 @@ def _claimed(output: Output, request: Request, options: Options, session: Sessio
     reports.assert_replaceable(output.folder)
     with contextlib.nullcontext() if options.dry_run else output.claim(session.pause):
         yield
+
+
+def _trim(session: Session, bound: float) -> None:
+    """Only a run that did work can have added to the cache. Failing to tidy up does not undo that work."""
+    if session.settled:
+        try:
+            session.cache.trim(bound)
+        except OSError as error:
+            log.record(logging.WARNING, f"the cache was not trimmed: {error}")
 
 
 def _warn_of_other_bundles(output: Output, matrix: Collection[str]) -> None:

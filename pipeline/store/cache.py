@@ -32,6 +32,20 @@ from pipeline.store.digests import Digests
 logger = logging.getLogger(__name__)
 
 _PARTS = ("steps", "files", "runs", "locks", "digests")
+_BOUND_VARIABLE = "ENGINESMITH_CACHE_MAX_GIB"
+#: About three checkpoints of GR00T.
+_DEFAULT_BOUND_GIB = 40
+
+
+def size_bound() -> float:
+    """The bytes to which a build trims the cache."""
+    text = os.environ.get(_BOUND_VARIABLE, "").strip()
+    with contextlib.suppress(ValueError):
+        if (bound := float(text or _DEFAULT_BOUND_GIB)) > 0:
+            return bound * 2**30
+    raise InputError(
+        f"{_BOUND_VARIABLE} is '{text}', but must be a number above 0.\nWrite 40, say, or inf for no bound."
+    )
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,13 @@ class Cache:
 
     def usage(self) -> Usage:
         return Usage(len(list(self.root.glob("steps/*.json"))), _size(self.root / "files"))
+
+    def trim(self, bound: float) -> None:
+        """Within a run: make room by what was used longest ago. What this run uses stays, even above the bound."""
+        if self.usage().size > bound and (removed := Cache(self.folder).prune(max_size=max(int(bound), 1))).entries:
+            logger.info(
+                "the cache passed %s, so %d old entries were removed", f"{bound / 2**30:g} GiB", removed.entries
+            )
 
     def prune(self, *, unused_for: float = 0.0, max_size: int = 0) -> Usage:
         """Remove entries, least recently used first, until the rest fit. Return what was removed.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import InputError, listing
 from pipeline.store import locks
 from pipeline.store.atomic import remove_partials, swap_in, sync, unpark
+from pipeline.store.copies import copy_file
 from pipeline.store.digests import Digests
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class Output:
         with self._ledger(name).open("a", encoding="utf-8") as ledger:
             ledger.writelines(f"{file}\n" for file in sorted(known - self._known(name, listed=False)))
         for file, stored in files.items():
-            shutil.copyfile(stored.path, staged / file)
+            copy_file(stored.path, staged / file)
         return staged
 
     def flush(self, name: str) -> None:

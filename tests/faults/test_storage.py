@@ -144,3 +144,15 @@ def test_a_manifest_that_names_a_file_outside_its_bundle_is_refused(project):
     manifest["files"]["../onnx/export_metadata.json"] = manifest["files"]["export_metadata.json"]
     path.write_text(json.dumps(manifest))
     project.run("check", "out/engines").assert_fails(3, "outside the bundle", "../onnx")
+
+
+def test_the_cache_is_trimmed_to_its_bound_but_keeps_what_the_run_used(project):
+    def entries():
+        return project.run("cache", "info", "--cache-dir", "cache", "--json").json["entries"]
+
+    before, tiny = entries(), {"ENGINESMITH_CACHE_MAX_GIB": "1e-9"}
+    result = project.build("--force", "build", env=tiny).assert_ok()
+    assert "old entries were removed" in result.stderr
+    assert 0 < entries() < before
+    assert project.build(env=tiny).assert_ok().steps("ran") == {}
+    project.build(env={"ENGINESMITH_CACHE_MAX_GIB": "40G"}).assert_fails(2, "ENGINESMITH_CACHE_MAX_GIB", "40G")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.manifest import Target
 from pipeline.contract.profiles import Profile
 from pipeline.store import tools
+from pipeline.store.copies import copy_file
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class OnnxRuntimeBackend:
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         for name, path in graph.items():
-            shutil.copyfile(path, folder / name)
+            copy_file(path, folder / name)
         # Loading shows that this version has a kernel for every operator.
         self.load(component, component.onnx, folder_spans(folder), LoadOptions(literal=True)).close()
 
