@@ -8,7 +8,6 @@ import hashlib
 import random
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +20,13 @@ from pipeline.contract.tensors import format_sizes
 from pipeline.errors import EnginesmithError, InputError, StageError, VerificationError, summary
 from pipeline.export import axes
 from pipeline.export.axes import Sizes
+from pipeline.export.recording import Recorded, Recording, Tensors
 from pipeline.export.subject import Subject
 from pipeline.store.tools import is_installed, is_standard
 from pipeline.wiring import structure
 from pipeline.wiring.calls import Call, invoke
 from pipeline.wiring.routes import route
 from pipeline.wiring.structure import Template
-
-Tensors = Mapping[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """One call of one component. The tensors are copies, taken before anything could change them in place."""
-
-    inputs: Tensors
-    arguments: Template
-    outputs: Tensors
-    result: Template
-
-
-@dataclass(frozen=True)
-class Recording:
-    """One call of the whole model."""
-
-    sizes: Sizes
-    inputs: Mapping[str, Any]
-    calls: Mapping[str, list[Recorded]]
 
 
 def seed_everything(seed: int, *labels: object) -> None:

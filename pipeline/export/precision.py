@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 
 from pipeline.backends import arrays
 from pipeline.contract.tensors import DTYPE_OF_PRECISION
-from pipeline.export.capture import Tensors, replay
+from pipeline.export.capture import replay
+from pipeline.export.recording import Tensors
 from pipeline.wiring.structure import Template
 
 _WEIGHTED = frozenset(

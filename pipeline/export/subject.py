@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
-    from pipeline.export.capture import Recording
+    from pipeline.export.recording import Recording
 
 
 @dataclass(frozen=True)

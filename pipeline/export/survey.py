@@ -17,19 +17,10 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import format_shape
 from pipeline.errors import InputError, StageError, listing, nearest, summary
 from pipeline.export import precision
-from pipeline.export.capture import (
-    Recorded,
-    Recording,
-    blame,
-    draw,
-    jittered,
-    record_range,
-    replay,
-    seed_everything,
-    shapes_of,
-)
+from pipeline.export.capture import blame, draw, jittered, record_range, replay, seed_everything, shapes_of
 from pipeline.export.fingerprint import TensorDigests, fingerprint
 from pipeline.export.purity import assert_pure
+from pipeline.export.recording import Recorded, Recording
 from pipeline.export.signature import AxisTable, infer_signature
 from pipeline.export.subject import Subject
 from pipeline.export.summary import ComponentSummary, ModelSummary

@@ -18,9 +18,10 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import lowering, passes, precision, purity, weights
-from pipeline.export.capture import Tensors, blame
+from pipeline.export.capture import blame
 from pipeline.export.guards import Domain, check_guards, input_values
 from pipeline.export.layout import Layout
+from pipeline.export.recording import Tensors
 from pipeline.export.rewrites import calls
 from pipeline.wiring.calls import patched
 

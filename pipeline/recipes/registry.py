@@ -24,8 +24,8 @@ _LOADERS = {
 }
 
 
-def locate(config: Config, root: Path, notes: Path) -> Source:
-    """Resolve the config's model, downloading it if need be. `notes` is a folder for what is learnt of the hub."""
+def locate(config: Config, root: Path) -> Source:
+    """Resolve the config's model, downloading it if need be."""
     model = config.model
     if model is None or not (model.path or model.factory or model.recipe):
         raise InputError(
@@ -39,14 +39,14 @@ def locate(config: Config, root: Path, notes: Path) -> Source:
     for key, reference in (("factory", model.factory), ("sample", model.sample)):
         _assert_reference(key, reference)
     is_demo = model.path == gr00t.DEMO
-    folder, origin = hub.resolve(model.path, model.revision, notes) if model.path and not is_demo else (None, {})
+    folder, origin = hub.resolve(model.path, model.revision) if model.path and not is_demo else (None, {})
     recipe = model.recipe or ("gr00t" if is_demo else _recipe_of(folder))
     loading = Config.model_construct(
         model=model, components=config.components, axes=config.axes, seed=config.seed, gr00t=config.gr00t
     )
     source = Source(recipe, folder, loading, root, origin=origin)
     if source.recipe == "gr00t":
-        return gr00t.locate(source, notes)
+        return gr00t.locate(source)
     if settings := sorted(config.gr00t.model_fields_set):
         raise InputError(
             f"gr00t.{settings[0]} is set, but the model is no GR00T policy: its recipe is {recipe}.\n"

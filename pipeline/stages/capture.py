@@ -91,7 +91,7 @@ class _Found:
 
 def find_model(config: Config, root: Path, digests: Digests) -> Model:
     installation.assert_installed("loading a model")
-    source = registry.locate(config, root, digests.folder)
+    source = registry.locate(config, root)
     try:
         files = {label: [Stored(path, digests.of(path)) for path in paths] for label, paths in source.files.items()}
     except OSError as error:

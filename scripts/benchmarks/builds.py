@@ -21,10 +21,9 @@ HERE = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 #: A case, the case that it is held against, and the most that the ratio of their times may be.
 TIME_TARGETS = (
-    ("cold", "script", 1.1),
+    ("cold", "script", 1.0),
     ("unchanged", "script", 0.04),
-    ("unchanged-hub", "script", 0.04),
-    ("new-weights", "script", 0.6),
+    ("new-weights", "script", 0.7),
     ("wide", "cold", 10),
     ("demo", "demo-serial", 0.75),
 )

@@ -1,67 +1,73 @@
-"""Asking a hub, here a local server, whether a branch has moved since the last download."""
+"""Hub ids, through the real client, against a local server that answers as a hub does."""
 
+import hashlib
 import http.server
 import json
-import shutil
-import ssl
 import subprocess
+import sys
 import threading
 
 import pytest
 
-from pipeline.recipes import hub
+from tests.support import Result, environment
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the server's certificate")
+RESOLVE = """
+import sys
+from pipeline.errors import EnginesmithError
+from pipeline.recipes import hub
+try:
+    folder, origin = hub.resolve("team/model", None)
+except EnginesmithError as error:
+    sys.exit(str(error))
+print(origin["revision"][0], *sorted(path.name for path in folder.iterdir()))
+"""
+FILES = ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/model.onnx")
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        commit = self.server.commit * 40
+        body, status = commit.encode(), self.server.status_of_files
+        etag = hashlib.sha1(body).hexdigest()
+        if self.path.startswith("/api/"):
+            info = {"id": "team/model", "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}
+            body, status = json.dumps(info).encode(), 200
+        self.send_response(status)
+        for name, value in {"X-Repo-Commit": commit, "ETag": etag, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Its certificate lies in `trusted/`, and is not yet trusted. Each download is noted in `downloads`."""
+def hub(tmp_path):
+    def resolve(offline="0"):
+        places = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        env = environment(**places, HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE=offline)
+        done = subprocess.run([sys.executable, "-c", RESOLVE], env=env, capture_output=True, text=True, check=False)
+        return Result(done.returncode, done.stdout.strip(), done.stderr)
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"sha": served.commit}).encode())
-
-    def download(*_):
-        served.downloads.append(served.commit)
-        (tmp_path / served.commit).mkdir(exist_ok=True)
-        (tmp_path / served.commit / "config.json").touch()
-        return tmp_path / served.commit, ["config.json"]
-
-    (tmp_path / "trusted").mkdir()
-    certificate, key = tmp_path / "trusted/hub.pem", tmp_path / "key.pem"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=hub"]
-    subprocess.run(
-        [*request, "-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key], check=True
-    )
-    subprocess.run(["openssl", "rehash", certificate.parent], check=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.socket = context.wrap_socket(served.socket, server_side=True)
-        served.commit, served.downloads = "first", []
-        threading.Thread(target=served.serve_forever, daemon=True).start()
-        monkeypatch.setattr(hub, "_download", download)
-        monkeypatch.setenv("HF_ENDPOINT", f"https://127.0.0.1:{served.server_port}")
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-        yield served
-        served.shutdown()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.commit, server.status_of_files, server.resolve = "a", 200, resolve
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
 
 
-@pytest.mark.parametrize(("variable", "path"), [("SSL_CERT_DIR", "trusted"), ("SSL_CERT_FILE", "trusted/hub.pem")])
-def test_a_model_is_downloaded_again_only_when_its_branch_has_moved(server, tmp_path, monkeypatch, variable, path):
-    monkeypatch.setenv(variable, str(tmp_path / path))
-    for commit in ("first", "first", "second", "second"):
-        server.commit = commit
-        assert hub.resolve("team/model", None, tmp_path)[1]["revision"] == commit
-    assert server.downloads == ["first", "second"]
+def test_a_moved_branch_is_followed_and_one_copy_of_the_weights_is_fetched(hub):
+    for hub.commit in "ab":
+        assert hub.resolve().assert_ok().stdout == f"{hub.commit} config.json model.safetensors"
 
 
-def test_the_word_of_an_untrusted_server_is_not_taken(server, tmp_path):
-    for _ in range(2):
-        hub.resolve("team/model", None, tmp_path)
-    assert server.downloads == ["first", "first"]
+def test_without_the_hub_the_last_download_serves_with_a_warning(hub):
+    hub.resolve().assert_ok()
+    result = hub.resolve(offline="1").assert_ok()
+    assert (result.stdout[0], "using the downloaded commit aaaa" in result.stderr) == ("a", True)
+
+
+def test_a_failed_download_of_a_new_commit_does_not_give_the_old_one(hub):
+    hub.resolve().assert_ok()
+    hub.commit, hub.status_of_files = "b", 403
+    hub.resolve().assert_fails(1, "team/model")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import InputError
-from pipeline.export.capture import Recording
+from pipeline.export.recording import Recording
 from pipeline.export.subject import Axis, Subject
 from pipeline.recipes import references
 from pipeline.recipes.factory import axes_of_sample

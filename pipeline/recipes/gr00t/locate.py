@@ -33,12 +33,12 @@ def is_gr00t(folder: Path) -> bool:
     return config.get("type") == "groot" or str(config.get("model_type")).lower().startswith("gr00t")
 
 
-def locate(source: Source, notes: Path) -> Source:
+def locate(source: Source) -> Source:
     model, settings = source.model, source.config.gr00t
     if source.config.components:
         raise InputError("a GR00T policy has fixed components.\nRemove `components`, and choose with --export-mode.")
     if source.folder is not None:
-        source = _locate_checkpoint(source, source.folder, notes)
+        source = _locate_checkpoint(source, source.folder)
     elif model.path == DEMO and model.factory:
         pass  # The user's own policy, with the demo's observations.
     elif model.path == DEMO:
@@ -87,14 +87,12 @@ def embodiment_of(source: Source) -> Embodiment:
     return dataclasses.replace(robot, image_size=tuple(settings.image_size or robot.image_size))
 
 
-def _locate_checkpoint(source: Source, folder: Path, notes: Path) -> Source:
+def _locate_checkpoint(source: Source, folder: Path) -> Source:
     model = source.model
     config = checkpoints.read_json(folder / "config.json")
     base = folder
     if "type" in config:
-        base = _find(
-            str(config.get("base_model_path") or _BASE), folder, notes, "correct base_model_path in config.json"
-        )
+        base = _find(str(config.get("base_model_path") or _BASE), folder, "correct base_model_path in config.json")
     architecture = checkpoints.read_json(base / "config.json")
     if re.sub(r"[^a-z0-9]", "", str(architecture.get("model_type")).lower()) not in ("gr00tn1d7", "gr00tn17"):
         raise InputError(
@@ -109,9 +107,7 @@ def _locate_checkpoint(source: Source, folder: Path, notes: Path) -> Source:
         files["weights"] = checkpoints.weight_files(folder)
     if not (model.factory and model.sample):
         name = source.config.gr00t.backbone or str(architecture.get("model_name") or BACKBONE)
-        places["backbone"] = _find(
-            name, base, notes, "set gr00t.backbone to a folder with its tokenizer and processors"
-        )
+        places["backbone"] = _find(name, base, "set gr00t.backbone to a folder with its tokenizer and processors")
         files["backbone files"] = descriptions(places["backbone"])
         _assert_no_code(files["backbone files"], model.trust_remote_code)
     return dataclasses.replace(
@@ -119,13 +115,13 @@ def _locate_checkpoint(source: Source, folder: Path, notes: Path) -> Source:
     )
 
 
-def _find(name: str, near: Path, notes: Path, remedy: str) -> Path:
+def _find(name: str, near: Path, remedy: str) -> Path:
     """A folder or hub id that a checkpoint names. Only its descriptions are needed: the checkpoint has the weights."""
     path = Path(name).expanduser()
     if local := next((each for each in (near / path, path.absolute()) if each.is_dir()), None):
         return local
     try:
-        return hub.resolve(name, None, notes, weights=False)[0]
+        return hub.resolve(name, None, weights=False)[0]
     except InputError as error:
         cause = str(error).partition("\n")[0]
         raise InputError(

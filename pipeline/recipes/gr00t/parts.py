@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipeline.export.capture import Recording
+from pipeline.export.recording import Recording
 from pipeline.export.subject import Part
 from pipeline.recipes.gr00t.language import Llm
 from pipeline.recipes.gr00t.vision import Grid, Vit

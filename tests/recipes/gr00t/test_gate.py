@@ -27,7 +27,7 @@ from pipeline.verify.whole import verify_whole
 @pytest.fixture
 def subject(tmp_path):
     config, root = load_config(None, {"model.path": "demo"}, tmp_path)
-    return load(registry.locate(config, root, tmp_path))
+    return load(registry.locate(config, root))
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def assert_attaches(out, policy, preprocess):
 
 def subject_of(folder, **settings):
     config, root = load_config(None, {"model.path": str(folder / "checkpoint"), **settings}, folder)
-    return load(registry.locate(config, root, folder))
+    return load(registry.locate(config, root))
 
 
 def test_without_a_dataset_the_observations_are_synthetic_and_it_says_so(synthetic):
