@@ -12,6 +12,7 @@ from pathlib import Path
 _PROCESS = Path("/proc/self")
 #: Version 1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 1 << 60
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 def cpus() -> int:
@@ -40,10 +41,9 @@ def memory_available() -> int | None:
     left = []
     for folder, limit in _memory_limits():
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
-        words = _words(folder / "memory.stat")
-        counts = dict(zip(words[::2], words[1::2], strict=False))
+        counts = _statistics(folder)
         # Version 1 counts the groups below this one only under "total_".
-        cached = sum(int(counts.get(f"total_{key}", counts.get(key, 0))) for key in ("active_file", "inactive_file"))
+        cached = sum(int(counts.get(f"total_{key}", counts.get(key, 0))) for key in _RECLAIMABLE)
         left.append(max(0, limit - int(used[0]) + cached))
     return min(left, default=None)
 
@@ -52,6 +52,8 @@ def _memory_limits() -> Iterator[tuple[Path, int]]:
     for folder in _folders("memory"):
         # Above `memory.high`, a process is not killed but is slowed to a crawl.
         words = [word for name in ("max", "high", "limit_in_bytes") for word in _words(folder / f"memory.{name}")]
+        # Version 1 also tells of the groups above that are not mounted.
+        words.append(_statistics(folder).get("hierarchical_memory_limit", "max"))
         if limits := [int(word) for word in words if word.isdigit() and int(word) < _UNLIMITED]:
             yield folder, min(limits)
 
@@ -73,6 +75,11 @@ def _folders(controller: str) -> list[Path]:
             below = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else Path()
             folders += [mount / each for each in (below, *below.parents)]
     return folders
+
+
+def _statistics(folder: Path) -> dict[str, str]:
+    words = _words(folder / "memory.stat")
+    return dict(zip(words[::2], words[1::2], strict=False))
 
 
 def _words(path: Path) -> list[str]:

@@ -87,10 +87,12 @@ class Job(Generic[T]):
 
 @dataclass(frozen=True)
 class Action(Generic[T]):
-    """Work for the command's own process. A dry run leaves it out."""
+    """Work for the command's own process."""
 
     run: Callable[[], T]
     reason: str = ""
+    #: What a dry run takes in its place. Without, a dry run stops here.
+    dry: Done[T] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,10 @@ def outcome(contents: Contents) -> dict[str, Any]:
 @click.command()
 @click.argument("bundle")
 @click.option("--run", is_flag=True, help="Also run the engines here on the stored samples, and compare with PyTorch.")
+@click.option("--cuda-graphs", is_flag=True, help="With --run: replay each engine as a CUDA graph.")
 @_host_code
 @terminal.reports
-def check(bundle: str, run: bool, allow_host_code: bool, as_json: bool) -> None:
+def check(bundle: str, run: bool, cuda_graphs: bool, allow_host_code: bool, as_json: bool) -> None:
     """Check that a bundle, a folder or a pack, is whole: every digest, and the metadata against the manifest."""
     contents = open_bundle(bundle)
     manifest = contents.manifest
@@ -47,7 +48,7 @@ def check(bundle: str, run: bool, allow_host_code: bool, as_json: bool) -> None:
     from pipeline.backends.protocol import LoadOptions
     from pipeline.verify.target import replay_bundle
 
-    replayed = replay_bundle(contents, LoadOptions(allow_host_code=allow_host_code))
+    replayed = replay_bundle(contents, LoadOptions(cuda_graphs=cuda_graphs, allow_host_code=allow_host_code))
     rows = [("component", "samples", "relative error", "worst error")] + [
         (name, str(len(each["samples"])), f"{each['relative_error']:.1e}", f"{each['worst_error']:.1e}")
         for name, each in replayed.items()

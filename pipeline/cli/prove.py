@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -107,11 +108,12 @@ def _time(backend: Backend, folder: Path) -> str:
 
 
 def _graphs(backend: Backend, folder: Path) -> str:
+    _enginesmith(folder, "check", backend.target.backend, "--run", "--cuda-graphs")
     plain, replayed = (
         _enginesmith(folder, "bench", backend.target.backend, *flag)["whole_model"]["engine"]["median_ms"]
         for flag in ((), ("--cuda-graphs",))
     )
-    return f"each engine once takes {replayed:.2f} ms with --cuda-graphs, and {plain:.2f} ms without"
+    return f"they match too; each engine once takes {replayed:.2f} ms with them, and {plain:.2f} ms without"
 
 
 def _precision(backend: Backend) -> str:
@@ -127,8 +129,10 @@ def _build_arguments(backend: Backend) -> list[str]:
 
 def _enginesmith(folder: Path, *arguments: str) -> dict[str, Any]:
     """In a process of its own: a crash in a driver is a finding, and two TensorRTs do not share a process."""
-    command = [sys.executable, "-m", "pipeline", *arguments, "--json"]
+    command = [sys.executable, "-m", "pipeline", *arguments, "--json", "--log-level", "info"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    if given_up := re.search(r"\S+ runs without a CUDA graph.*", done.stderr):
+        raise _Failed(given_up[0], 1)
     if done.returncode == 0:
         log.record(log.VERBOSE, done.stderr)
         return json.loads(done.stdout)

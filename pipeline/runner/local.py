@@ -21,7 +21,7 @@ from pathlib import Path
 
 from pipeline import cgroup, log
 from pipeline.errors import StageError
-from pipeline.runner import children, memory, worker
+from pipeline.runner import children, memory
 from pipeline.runner.task import BASE_MEMORY, Cancelled, Task
 
 _POLL_SECONDS = 0.01
@@ -38,8 +38,16 @@ class _Host:
     """A process that holds a loaded model. Forking a worker from it saves importing torch and loading again."""
 
     process: subprocess.Popen[bytes]
+    folder: Path
     relay: children.Relay
     users: int = 0
+
+
+class _HostSpent(Exception):
+    """The host cannot fork, and has taken another task for itself."""
+
+    def __init__(self, host: _Host) -> None:
+        self.host = host
 
 
 @dataclass(eq=False)
@@ -148,13 +156,14 @@ class LocalExecutor:
 
     def _forked(self, running: _Running, key: bytes) -> tuple[Path, int]:
         while True:
-            folder, status = self._through_host(running, key)
-            if status != worker.HOST_SPENT:
-                return folder, status
-            # A host that cannot fork runs one task itself and ends. Those that waited for it need a new one.
-            if (folder / "result").exists():
-                return folder, 0
-            running.began = time.monotonic()
+            try:
+                return self._through_host(running, key)
+            except _HostSpent as spent:
+                while spent.host.process.poll() is None:
+                    if self._closed:
+                        raise Cancelled from None
+                    time.sleep(_POLL_SECONDS)
+                running.began = time.monotonic()
 
     def _through_host(self, running: _Running, key: bytes) -> tuple[Path, int]:
         folder = self._write(running.task)
@@ -164,23 +173,27 @@ class LocalExecutor:
             if key not in self._hosts:
                 home = Path(tempfile.mkdtemp(dir=self._scratch))
                 self._hosts[key] = _Host(
-                    self._starter.submit(children.start, "host", home).result(), children.Relay(home)
+                    self._starter.submit(children.start, "host", home).result(), home, children.Relay(home)
                 )
             host = self._hosts[key]
             host.users += 1
             children.tell(host.process, json.dumps(str(folder)).encode())
 
         def status() -> int | None:
-            own = children.read_number(folder / "exit")
-            return host.process.poll() if own is None else own
+            own, hosts = children.read_number(folder / "exit"), host.process.poll()
+            if (host.folder / "spent").exists() and not (folder / "pid").exists():
+                raise _HostSpent(host)
+            return hosts if own is None else own
 
         def pid() -> int:
             return children.read_number(folder / "pid") or host.process.pid
 
         try:
             return folder, self._watch(running, [host.relay, children.Relay(folder)], status, pid)
+        except _HostSpent:
+            raise
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, _HostSpent):
                 if status() is None:
                     os.kill(pid(), signal.SIGKILL)
             raise

@@ -106,7 +106,11 @@ class Scheduler:
             self._futures[step].set_exception(error)
 
     def _evaluate(self, step: Step[T], values: Mapping[Step[Any], Any]) -> T:
-        work, stage = step.prepare(values.__getitem__), step.part_of or step.name
+        try:
+            work, stage = step.prepare(values.__getitem__), step.part_of or step.name
+        except EnginesmithError as refusal:
+            self._report(step, "skipped", str(refusal).partition("\n")[0])
+            raise
         force = f"--force {stage}" if stage in self.forced else None
         if isinstance(work, Done):
             if not (force and work.forced):
@@ -114,8 +118,11 @@ class Scheduler:
                 return work.value
             work = replace(work.forced, reason=force)
         if isinstance(work, Action):
+            if self.dry and work.dry:
+                return work.dry.value
             self._stop_if_dry(step, work.reason)
             with self._timed(step, work.reason):
+                self.session.pause(0)  # A run that is being stopped starts nothing, and so publishes nothing.
                 self._announce(step, work.reason)
                 return work.run()
         try:

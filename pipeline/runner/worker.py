@@ -3,7 +3,8 @@
 A task has a folder: `task` holds it, `output` takes what it prints, and `result` what it returned or raised. For a
 forked worker, the host adds `pid` and `exit`.
 
-CUDA does not survive a fork. So a host whose preloads have started the driver forks nothing: it runs one task itself.
+CUDA does not survive a fork. So a host whose preloads have started the driver forks nothing: it runs one task itself,
+and ends. The file `spent` in its own folder tells the other tasks to wait for a new host.
 """
 
 from __future__ import annotations
@@ -34,8 +35,6 @@ from pipeline import cuda, errors, log
 RECORD_MARK = "\x1e"
 #: The exit status of a worker that could not even write its result.
 DISK_FULL = errno.ENOSPC
-#: The exit status of a host that has run one task itself, and left any others undone.
-HOST_SPENT = 75
 _PR_SET_PDEATHSIG = 1
 _STACK_BYTES = 256 << 20
 
@@ -52,19 +51,18 @@ def main(mode: str, parent: str, level: str, folder: str) -> NoReturn:
     commands = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if mode == "host":
-        _serve(commands)
+        _serve(commands, Path(folder))
     _work(Path(folder), preloaded=False)
 
 
-def _serve(commands: int) -> NoReturn:
+def _serve(commands: int, home: Path) -> NoReturn:
     """Take task folders from a pipe, one a line, until it closes."""
     done: dict[bytes, BaseException | None] = {}
     children: dict[int, Path] = {}
     pending = b""
     while True:
-        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] in children:
-                _tell(children.pop(ended[0]) / "exit", os.waitstatus_to_exitcode(ended[1]))
+        while children and _reap(children, os.WNOHANG):
+            pass
         if b"\n" not in pending and select.select([commands], [], [], 0.005 if children else None)[0]:
             if not (received := os.read(commands, 1 << 16)):
                 os._exit(0)
@@ -74,10 +72,25 @@ def _serve(commands: int) -> NoReturn:
             folder = Path(json.loads(line))
             failure = _preload(folder / "preloads", done)
             if cuda.has_started():
-                if failure is not None:
-                    _finish(folder, _describe(failure), HOST_SPENT)
-                _work(folder, preloaded=True, status=HOST_SPENT)
+                while children:
+                    _reap(children, 0)
+                _run_here(home, folder, failure)
             children[_fork(folder, failure)] = folder
+
+
+def _reap(children: dict[int, Path], options: int) -> bool:
+    pid, status = os.waitpid(-1, options)
+    if pid in children:
+        _tell(children.pop(pid) / "exit", os.waitstatus_to_exitcode(status))
+    return bool(pid)
+
+
+def _run_here(home: Path, folder: Path, failure: BaseException | None) -> NoReturn:
+    _tell(folder / "pid", os.getpid())
+    _tell(home / "spent", 1)
+    if failure is not None:
+        _finish(folder, _describe(failure))
+    _work(folder, preloaded=True)
 
 
 def _preload(calls: Path, done: dict[bytes, BaseException | None]) -> BaseException | None:
@@ -114,7 +127,7 @@ def _fork(folder: Path, failure: BaseException | None) -> int:
     os._exit(1)
 
 
-def _work(folder: Path, *, preloaded: bool, status: int = 0) -> NoReturn:
+def _work(folder: Path, *, preloaded: bool) -> NoReturn:
     try:
         for call in () if preloaded else pickle.loads((folder / "preloads").read_bytes())[:1]:
             pickle.loads(call)()
@@ -122,7 +135,7 @@ def _work(folder: Path, *, preloaded: bool, status: int = 0) -> NoReturn:
         result = json.dumps({"facts": TypeAdapter(Any).dump_python(action(), mode="json")})
     except BaseException as error:  # noqa: BLE001 (the parent raises it again)
         result = _describe(error)
-    _finish(folder, result, status)
+    _finish(folder, result)
 
 
 def _describe(error: BaseException) -> str:
@@ -140,14 +153,14 @@ def _describe(error: BaseException) -> str:
     return json.dumps({"unexpected": errors.summary(error)})
 
 
-def _finish(folder: Path, result: str, status: int = 0) -> NoReturn:
+def _finish(folder: Path, result: str) -> NoReturn:
     """Leave at once. Shutting down an interpreter that holds torch takes a second, and gains nothing."""
     _flush()
     try:
         (folder / "result").write_text(result, encoding="utf-8")
     except OSError:
         os._exit(DISK_FULL)
-    os._exit(status)
+    os._exit(0)
 
 
 def _tell(path: Path, number: int) -> None:

@@ -69,7 +69,7 @@ def publish_step(
                 log.record(logging.WARNING, f"{output.folder / ENGINES} is still that of an earlier export")
             return values(manifest)
 
-        return Action(publish)
+        return Action(publish, dry=Done(None))
 
     return Step("publish", None, prepare, [*folders, checked, manifest], silent=True)
 

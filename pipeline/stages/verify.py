@@ -79,10 +79,8 @@ class Candidate:
 def assert_graphs_run(why: str) -> None:
     """Where the engines cannot run, and `why` says so, the graphs are verified in their place."""
     if obstacle := OnnxRuntimeBackend().obstacle():
-        raise InputError(
-            f"nothing can be verified here: {why}. The graphs would stand in, but {obstacle}.\n"
-            "Install it, or leave verify out of --steps."
-        )
+        cause = why if why == obstacle else f"{why}. The graphs would stand in, but {obstacle}"
+        raise InputError(f"nothing can be verified here: {cause}.\nInstall it, or leave verify out of --steps.")
 
 
 def verify_steps(

@@ -12,7 +12,7 @@ from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import VerificationError, listing
 from pipeline.runtime.bundle import load_contents
 from pipeline.store.samples import read_samples
-from pipeline.verify.replay import verify_component
+from pipeline.verify.replay import Run, verify_component
 
 
 def replay_bundle(contents: Contents, options: LoadOptions) -> dict[str, dict[str, Any]]:
@@ -29,12 +29,17 @@ def replay_bundle(contents: Contents, options: LoadOptions) -> dict[str, dict[st
         with load_contents(contents, options, only=name) as bundle:
             comparisons[name] = verify_component(
                 spec,
-                bundle[name].run,
+                _thrice(bundle[name].run) if options.cuda_graphs else bundle[name].run,
                 read_samples(contents.spans[str(spec.samples)]),
                 axis_ranges(contents.metadata, spec.inputs),
                 _chosen_limits(built, contents.metadata),
             )
     return comparisons
+
+
+def _thrice(run: Run) -> Run:
+    """A CUDA graph is captured once the shapes repeat, and replayed after that."""
+    return lambda inputs: [run(inputs) for _ in range(3)][-1]
 
 
 def _chosen_limits(built: BuiltComponent, metadata: Mapping[str, Any]) -> Mapping[str, float]:

@@ -78,6 +78,11 @@ def test_a_pack_proves_itself_without_transformers(rig):
     assert modules & {"torch", "transformers", "model", "layers"} == {"torch"}
 
 
+def test_the_replays_of_cuda_graphs_are_compared_too(rig):
+    result = rig.project.run("check", rig.pack, "--run", "--cuda-graphs", env=rig.env).assert_ok()
+    assert "without a CUDA graph" not in result.stderr
+
+
 def test_bench_names_the_gpu(rig):
     facts = rig.project.run("bench", rig.pack, "--cuda-graphs", "--json", env=rig.env).assert_ok().json
     assert "(sm" in facts["device"]

@@ -129,6 +129,9 @@ def test_the_benchmark_step_gives_figures_only_where_the_engines_run(project):
     assert head["eager"]["median_ms"] > 0
     assert "PyTorch eager" in (project / "cpu/report.html").read_text()
 
+    planned = project.build(*steps, "--backend", "onnxruntime", "--dry-run", output="cpu").assert_ok()
+    assert planned.steps("skipped") == {"benchmark": "would run: latency is measured on every run"}
+
     unmeasured = project.build(*steps, env={"CUDA_VISIBLE_DEVICES": ""}).assert_ok()
     assert "GPU" in unmeasured.steps("skipped")["benchmark"]
     assert unmeasured.json["benchmark"]["components"] == {}

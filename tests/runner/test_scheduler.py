@@ -12,6 +12,7 @@ from pipeline.runner.journal import Journal
 from pipeline.runner.local import LocalExecutor
 from pipeline.runner.scheduler import Scheduler, WouldRun
 from pipeline.runner.session import Session
+from pipeline.runner.task import Cancelled
 from pipeline.steps import Action, Done, Job, Step, data_of, derived
 from pipeline.store.cache import Cache
 
@@ -87,3 +88,12 @@ def test_force_reaches_a_step_that_had_nothing_to_do(walk):
     steps = [Step("copy", None, lambda _: Done(1, "it is current", forced=Action(lambda: 2)))]
     assert walk(steps) == {"copy": ("cached", "it is current")}
     assert walk(steps, forced=["copy"]) == {"copy": ("ran", "--force copy")}
+
+
+def test_a_run_that_is_being_stopped_starts_no_action(tmp_path):
+    effects, session = [], Session(Cache(tmp_path), tmp_path, None)
+    last = Step("check", None, lambda _: Action(session.stop))
+    publish = Step("publish", None, lambda _: Action(lambda: effects.append("published")), [last])
+    with pytest.raises(Cancelled):
+        Scheduler(session, LimitsConfig(), Journal(tmp_path)).run([last, publish])
+    assert effects == []
