@@ -102,6 +102,13 @@ def _outputs(program: Any, spec: ComponentSpec) -> tuple[TensorSpec, ...]:
         *(size.node.expr.free_symbols for each in values for size in each.shape if type(size) is not int)
     )
 
+    for output, node in zip(spec.outputs, nodes, strict=True):
+        if (rank := node.meta["val"].ndim) != len(output.shape):
+            raise StageError(
+                f"{spec.name} cannot be exported: '{output.name}' has {len(output.shape)} dimensions, but torch "
+                f"{torch.__version__} traces it with {rank}.\nUpgrade torch, or leave that output out."
+            )
+
     def size_of(output: TensorSpec, index: int, traced: Any) -> int | str:
         by_value = isinstance(traced, torch.SymInt) and not traced.node.expr.free_symbols <= known
         return f"{output.name}_dim{index}" if by_value else output.shape[index]

@@ -65,6 +65,7 @@ def test_doctor_names_the_backend_that_auto_takes():
     assert checks["backend auto"]["detail"].startswith("tensorrt-rtx, because")
 
 
+@pytest.mark.slow
 def test_doctor_proves_what_it_can_without_a_gpu_and_says_what_it_left_out(tmp_path):
     result = enginesmith("doctor", "--prove", env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}).assert_ok()
     rows = {cells[0]: cells[1:] for line in result.stdout.splitlines() if (cells := re.split(" {2,}", line))}

@@ -83,7 +83,7 @@ def test_a_setting_extends_a_short_form(load):
         ("max: 64", "maxi: 64", "line 6: unknown key 'axes.seq_len.maxi'. Did you mean 'max'"),
         ("  relative_error", "relative_error", "line 10.*belongs under 'verify'"),
         ("precision: fp16", "batch_size: 3", "line 8 has the duplicate key 'batch_size', first set on line 7"),
-        ("fp16", "int8", "line 8: precision is 'int8', but should be 'fp32', 'fp16' or 'bf16'"),
+        ("fp16", "int8", "line 8: precision is 'int8', but should be 'tf32', 'fp32', 'fp16' or 'bf16'"),
         ("size: 2", "size: 0", "line 7: batch_size is '0'"),
         ("size: 2", "size: yes", "line 7.*should be a number"),
         ("0.001", ".nan", "line 10"),

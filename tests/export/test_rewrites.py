@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.export.workbench import Formula, assert_exports, masked, rows, run_module, tokens
+from tests.export.workbench import NEEDS_RECENT_TORCH, Formula, assert_exports, masked, rows, run_module, tokens
 
 
 def fill(model, x, mask):
@@ -66,7 +66,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[NEEDS_RECENT_TORCH] * (name == "pooling")) for name in CASES]
+)
 def test_a_rewritten_operator_builds_and_matches(tmp_path, name):
     function, sample = CASES[name]
     assert_exports(tmp_path, Formula(function), sample)

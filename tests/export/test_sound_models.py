@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from pipeline.contract.files import Span
 from pipeline.store.samples import read_samples
-from tests.export.workbench import TWO_LENGTHS, Formula, assert_exports, masked, rows, two_sequences
+from tests.export.workbench import NEEDS_RECENT_TORCH, TWO_LENGTHS, Formula, assert_exports, masked, rows, two_sequences
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -134,6 +134,7 @@ def test_a_cache_that_does_not_change_the_result_is_no_state(tmp_path):
     assert_exports(tmp_path, Formula(with_table))
 
 
+@NEEDS_RECENT_TORCH
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_is_not_unrolled_for_one_length(tmp_path, kind):
     assert_exports(tmp_path, Formula(lambda model, x: model.cell(x), cell=kind(6, 4, batch_first=True)))

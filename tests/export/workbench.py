@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from pydantic import TypeAdapter
 
@@ -18,7 +19,7 @@ from pipeline.contract.files import FileRecord, Span, folder_spans
 from pipeline.contract.metadata import key_of_axis
 from pipeline.contract.profiles import derive_profile
 from pipeline.contract.tensors import axes_of
-from pipeline.errors import VerificationError
+from pipeline.errors import EnginesmithError, VerificationError
 from pipeline.export import capture
 from pipeline.export.axes import sample_sizes
 from pipeline.export.subject import Axis, Subject
@@ -39,6 +40,8 @@ from pipeline.verify.whole import verify_whole
 from pipeline.wiring import structure
 from pipeline.wiring.calls import without_kv_cache
 
+#: For a model that an older torch cannot export. It must then be refused, not built wrong.
+NEEDS_RECENT_TORCH = pytest.mark.xfail(torch.__version__ < "2.13", reason="needs torch 2.13", raises=EnginesmithError)
 LENGTH = {"length": {"min": 1, "opt": 5, "max": 24}}
 TWO_LENGTHS = LENGTH | {"other": {"min": 1, "opt": 5, "max": 12}}
 

@@ -84,7 +84,9 @@ def test_a_builder_setting_or_version_redoes_the_builds_alone(project, tmp_path)
     upgraded.mkdir(parents=True)
     (upgraded / "METADATA").write_text("Metadata-Version: 2.1\nName: polygraphy\nVersion: 0.99.0\n")
     result = project.build("--set", "tensorrt.workspace_mb=512", env={"PYTHONPATH": str(upgraded.parent)}).assert_ok()
-    assert result.steps("ran") == dict.fromkeys(("build encoder", "build head"), "backend version changed")
+    # An engine that is built again may have other bytes, and is then published again.
+    ran = {step: reason for step, reason in result.steps("ran").items() if step not in PUBLISHING}
+    assert ran == dict.fromkeys(("build encoder", "build head"), "backend version changed")
 
 
 def test_weights_rewritten_during_a_run_publish_nothing(project):

@@ -51,17 +51,20 @@ def test_a_read_only_folder_is_named(project, folder):
     assert snapshot(project / "out") == before
 
 
-def test_damaged_cache_files_are_rebuilt_and_the_bundle_is_untouched(project):
-    before, inode = project.published(), (project / "out/engines").stat().st_ino
+def test_damaged_cache_files_are_rebuilt_and_none_reaches_the_bundle(project):
+    before = project.repeatable()
     for path in (project / "cache").rglob("head.engine"):
         flip(path)
+        damaged = path.read_bytes()
     for path in (project / "cache").rglob("encoder.onnx.data"):
         path.write_bytes(path.read_bytes()[:100])
     result = project.build().assert_ok()
-    assert set(result.steps("ran")) == {"export encoder", "build head"}
-    assert all("damaged" in reason for reason in result.steps("ran").values())
+    # An engine that is built again may have other bytes, and is then published again.
+    ran = {step: reason for step, reason in result.steps("ran").items() if step not in ("bundle", "check")}
+    assert ran == dict.fromkeys(("export encoder", "build head"), "its cached result was damaged")
     assert "damaged" in (project / "out/pipeline.log").read_text()
-    assert (project.published(), (project / "out/engines").stat().st_ino) == (before, inode)
+    assert project.repeatable() == before
+    assert (project / "out/engines/head.engine").read_bytes() != damaged
 
 
 def test_check_names_each_altered_swapped_or_added_file_and_build_repairs_it(project):

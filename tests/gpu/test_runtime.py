@@ -98,7 +98,7 @@ def test_every_call_keeps_its_own_right_result(rig, kind, cuda_graphs):
     with load_bundle(rig.pack, cuda_graphs=cuda_graphs) as bundle:
         results = [bundle["head"].run({"input": each})["output"] for each in given]
     for value, each, result in zip(values, given, results, strict=True):
-        assert (type(result), result.device) == (type(each), each.device)
+        assert (type(result), getattr(result, "device", None)) == (type(each), getattr(each, "device", None))
         assert_close(result, model_of(rig.project).head(value))
 
 

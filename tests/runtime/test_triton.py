@@ -28,6 +28,7 @@ def schema():
     found = PathFinder.find_spec("tritonclient", [str(Path(sys.prefix, "apart")), *sys.path])
     if found is None:
         pytest.skip("tritonclient is not installed; scripts/test installs it into .venv/apart")
+    pytest.importorskip("google.protobuf.runtime_version", reason="Triton's schema needs a newer protobuf")
     return types.SimpleNamespace(**runpy.run_path(str(Path(found.origin).parent / "grpc/model_config_pb2.py")))
 
 

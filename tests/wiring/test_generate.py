@@ -41,7 +41,7 @@ def test_a_causal_model_generates_with_and_without_left_padding(tmp_path):
             model(input_ids=IDS, attention_mask=torch.ones_like(IDS), position_ids=IDS % 4)
         with pytest.raises(InputError, match="batch"):
             model.generate(IDS + 2, num_beams=2, max_new_tokens=2)
-        with pytest.raises(InputError, match="cache"):
+        with pytest.raises(InputError, match=r"(?i)cache"):
             model.generate(IDS + 2, use_cache=True, max_new_tokens=2)
 
 
