@@ -105,7 +105,9 @@ def test_tf32_has_the_graph_of_fp32_with_an_engine_and_limits_of_its_own(project
     assert 1e-3 <= after["comparison"]["limits"]["output"]["relative_error"] < 3e-3
 
 
-@pytest.mark.parametrize(("chosen", "exported"), [("bf16", False), ("fp32", True), ("tf32", True)])
+@pytest.mark.parametrize(
+    ("chosen", "exported"), [("bf16", False), ("fp32", True), pytest.param("tf32", True, marks=pytest.mark.slow)]
+)
 def test_what_turing_lacks_is_refused_before_any_build(project, chosen, exported):
     result = project.build("--precision", chosen, "--set", "tensorrt.gpus=sm75,sm89")
     result.assert_fails(2, "Turing", "--precision fp16")

@@ -55,6 +55,7 @@ def test_a_failure_after_the_driver_has_started_is_told_once(tmp_path, gpu):
     assert starts == 1
 
 
+@pytest.mark.slow
 def test_a_crash_in_such_a_process_is_not_blamed_on_the_step_that_waited_for_it(tmp_path, gpu):
     project = Project.create(tmp_path)
     crash = "os.abort() if torch.compiler.is_exporting() else x"

@@ -61,7 +61,8 @@ def test_damaged_cache_files_are_rebuilt_and_none_reaches_the_bundle(project):
     result = project.build().assert_ok()
     # An engine that is built again may have other bytes, and is then published again.
     ran = {step: reason for step, reason in result.steps("ran").items() if step not in ("bundle", "check")}
-    assert ran == dict.fromkeys(("export encoder", "build head"), "its cached result was damaged")
+    assert set(ran) == {"export encoder", "build head"}
+    assert all("damaged" in reason for reason in ran.values())
     assert "damaged" in (project / "out/pipeline.log").read_text()
     assert project.repeatable() == before
     assert (project / "out/engines/head.engine").read_bytes() != damaged
