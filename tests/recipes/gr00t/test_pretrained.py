@@ -146,7 +146,7 @@ def test_the_components_follow_the_checkpoints_architecture(tmp_path, settings, 
     subject = subject_of(tmp_path)
     sizes = {"seq_len": subject.axes["seq_len"].opt}
     inputs = capture.draw(subject, 2, sizes)
-    metadata = subject.describe(capture.record(subject, inputs, sizes), 2)
+    metadata = subject.describe(capture.record(subject, inputs, sizes), 2, {})
 
     assert set(MODES["full_pipeline"]) - set(subject.parts) == absent
     assert metadata["sa_seq_len"] == 1 + settings.get("action_horizon", 40)
