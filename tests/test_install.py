@@ -24,7 +24,9 @@ def call(*command, cwd=None):
 def test_the_runtime_installs_without_torch_and_runs_a_released_bundle(tmp_path, origin):
     if origin == "git" and not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("this is no git checkout")
-    url = f"enginesmith-runtime[cpu] @ git+{ROOT.as_uri()}#subdirectory=packaging/runtime"
+    # pip 23 takes such a URL only if it has a host.
+    repository = ROOT.as_uri().replace("file://", "file://localhost")
+    url = f"enginesmith-runtime[cpu] @ git+{repository}#subdirectory=packaging/runtime"
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/enginesmith"
     call(python, "-m", "pip", "install", url if origin == "git" else f"{ROOT}/packaging/runtime[cpu]")
