@@ -108,7 +108,7 @@ def bridge_onnxruntime(onnxruntime: Any) -> None:
 def bridge_polygraphy(g_logger: Any) -> None:
     """Keep Polygraphy's `G_LOGGER` at our level. Its `info` is our `verbose`."""
 
-    def follow(level: int) -> None:
+    def set_severity(level: int) -> None:
         chatty = {TRACE: g_logger.EXTRA_VERBOSE, logging.DEBUG: g_logger.VERBOSE, VERBOSE: g_logger.INFO}
         g_logger.module_severity = chatty.get(level, max(level, g_logger.WARNING))
 
@@ -116,7 +116,7 @@ def bridge_polygraphy(g_logger: Any) -> None:
     g_logger.use_python_logging_system = True
     g_logger.python_logger = logging.getLogger("pipeline.polygraphy")
     g_logger.python_logger.setLevel(1)  # G_LOGGER has filtered already.
-    _bridge("polygraphy", follow)
+    _bridge("polygraphy", set_severity)
 
 
 def bridge_tensorrt(trt: Any) -> Any:
@@ -140,16 +140,16 @@ def bridge_tensorrt(trt: Any) -> Any:
     return Bridge()
 
 
-def _bridge(library: str, follow: Callable[[int], None]) -> None:
-    _bridges[library] = follow
-    follow(LEVELS[get_level()])
+def _bridge(library: str, set_severity: Callable[[int], None]) -> None:
+    _bridges[library] = set_severity
+    set_severity(LEVELS[get_level()])
 
 
 def _apply() -> None:
     level = LEVELS[get_level()]
     logger.setLevel(level)
-    for follow in _bridges.values():
-        follow(level)
+    for set_severity in _bridges.values():
+        set_severity(level)
 
 
 def _known(level: str) -> str:

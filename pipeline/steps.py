@@ -113,7 +113,7 @@ def derived(name: str, component: str | None, make: Callable[[Values], T], needs
 
 def data_of(entry: Entry, kind: type[T]) -> T:
     """What a job's action returned, as the type that it had."""
-    return _adapter(kind).validate_python(entry.facts)  # type: ignore[arg-type]
+    return _adapter(kind).validate_python(entry.data)  # type: ignore[arg-type]
 
 
 def files_of(entry: Entry) -> dict[str, Stored]:

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.contract import deployment
 from pipeline.contract.components import ComponentSpec, components_of, well_formed
 from pipeline.contract.documents import parse_json
-from pipeline.contract.files import Hasher, Span, damage, folder_spans, is_litter, parse_records
+from pipeline.contract.files import Hasher, Span, damage, folder_spans, is_os_junk, parse_records
 from pipeline.contract.manifest import MANIFEST_FILE, Manifest, own_digest
 from pipeline.contract.metadata import METADATA_FILE, is_gr00t, load_export_metadata, validate_export_metadata
 from pipeline.contract.profiles import derive_profile
@@ -60,7 +60,7 @@ def check_folder(folder: Path, hasher: Hasher = Span.sha256) -> Contents:
         if path.name in contents.spans
         else f"{path.name} is not listed in the manifest"
         for path in sorted(folder.iterdir())
-        if not is_litter(path.name) and (path.is_symlink() or not path.is_file())
+        if not is_os_junk(path.name) and (path.is_symlink() or not path.is_file())
     ]
     _refuse(folder, faults)
     with _blaming(folder, METADATA_FILE):
@@ -79,7 +79,7 @@ def check_spans(path: Path, spans: Mapping[str, Span], hasher: Hasher = Span.sha
     with _blaming(path, MANIFEST_FILE):
         document = parse_json(spans[MANIFEST_FILE].head())
         manifest = Manifest.from_json(document)
-    strays = [name for name in spans if name not in manifest.files and name != MANIFEST_FILE and not is_litter(name)]
+    strays = [name for name in spans if name not in manifest.files and name != MANIFEST_FILE and not is_os_junk(name)]
     _refuse(path, damage(manifest.files, spans, hasher) + [f"{name} is not listed in the manifest" for name in strays])
     metadata = _read_metadata(path, spans)
     with _blaming(path, METADATA_FILE):

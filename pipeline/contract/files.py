@@ -78,7 +78,7 @@ def folder_spans(folder: Path) -> dict[str, Span]:
     return {path.name: Span.of(path) for path in sorted(folder.iterdir()) if path.is_file()}
 
 
-def is_litter(name: str) -> bool:
+def is_os_junk(name: str) -> bool:
     """Whether a file manager leaves this file in any folder that it shows."""
     return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
 

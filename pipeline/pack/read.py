@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from pipeline.contract.bundle import Contents, check_spans
 from pipeline.contract.documents import MAX_BYTES, is_lfs_pointer
-from pipeline.contract.files import FileRecord, Hasher, Span, damage, is_litter
+from pipeline.contract.files import FileRecord, Hasher, Span, damage, is_os_junk
 from pipeline.errors import BundleError, InputError
 from pipeline.pack import index, layout
 from pipeline.pack.index import Member
@@ -86,7 +86,7 @@ def _index(file: BinaryIO, header: Header) -> list[Member]:
         raise ValueError(f"the SHA-256 digest of its index is {digest.hex()}, not {header.index_sha256.hex()}")
     members, seen = index.decode(data), set()
     for member in members:
-        if member.name in seen or is_litter(member.name):
+        if member.name in seen or is_os_junk(member.name):
             raise ValueError(f"its index lists {member.name} twice, or as no file of a bundle")
         seen.add(member.name)
     return members

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.contract.bundle import Contents, check_folder
 from pipeline.contract.documents import parse_json, read_limited
-from pipeline.contract.files import Hasher, Span, folder_spans, is_litter
+from pipeline.contract.files import Hasher, Span, folder_spans, is_os_junk
 from pipeline.contract.manifest import MANIFEST_FILE, Manifest
 from pipeline.errors import InputError, listing
 from pipeline.pack import folders, layout
@@ -21,7 +21,7 @@ def pack(source: Path, destination: Path) -> Contents:
     is_folder = source.is_dir()
     check = check_folder if is_folder else check_pack
     found = folder_spans(source) if is_folder else spans_of(source, read_members(source))
-    spans = {name: span for name, span in found.items() if not is_litter(name)}
+    spans = {name: span for name, span in found.items() if not is_os_junk(name)}
     if spans.keys() != _listed(spans.get(MANIFEST_FILE)):
         check(source, Span.sha256)  # It names the fault, before anything is copied.
     _assert_may_pack(source, destination)
@@ -83,7 +83,9 @@ def _assert_may_unpack(destination: Path) -> None:
         raise InputError(f"{destination} is a file.\nGive -o the name of a folder.")
     spans = folder_spans(destination)
     ours = (_listed(spans.get(MANIFEST_FILE)) or set()) & spans.keys()
-    if others := sorted(path.name for path in destination.iterdir() if not (path.name in ours or is_litter(path.name))):
+    if others := sorted(
+        path.name for path in destination.iterdir() if not (path.name in ours or is_os_junk(path.name))
+    ):
         raise InputError(
             f"{destination} holds {listing(others)}, which no bundle there lists, and which would be lost.\n"
             "Unpack into a new or empty folder."

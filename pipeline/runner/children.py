@@ -62,7 +62,7 @@ def start(mode: str, folder: Path) -> subprocess.Popen[bytes]:
         )
 
 
-def tell(process: subprocess.Popen[bytes], line: bytes) -> None:
+def send(process: subprocess.Popen[bytes], line: bytes) -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):  # If the child has died, its exit status says how.
         os.write(process.stdin.fileno(), line + b"\n")
@@ -109,7 +109,7 @@ def read_number(path: Path) -> int | None:
 
 
 def outcome(label: str, folder: Path, status: int) -> object:
-    """The facts of a task that has ended, or its failure raised again."""
+    """The data of a task that has ended, or its failure raised again."""
     if status == worker.DISK_FULL:
         raise errors.from_os_error(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)))
     if status != 0 or not (folder / "result").exists():
@@ -120,7 +120,7 @@ def outcome(label: str, folder: Path, status: int) -> object:
         raise StageError(f"{label} failed: {result['unexpected']}.\npipeline.log has the whole traceback.")
     if "error" in result:
         raise getattr(errors, result["error"], StageError)(result["message"])
-    return result["facts"]
+    return result["data"]
 
 
 def _death(status: int) -> str:

@@ -76,7 +76,7 @@ class RayExecutor:
                 self._waiting += 1
             try:
                 on_start()
-                lines, facts, failure = self._await(task)
+                lines, data, failure = self._await(task)
             finally:
                 with self._changed:
                     self._waiting -= 1
@@ -85,7 +85,7 @@ class RayExecutor:
             log.record(level, line)
         if failure:
             raise getattr(errors, failure[0], StageError)(failure[1])
-        return facts
+        return data
 
     def close(self) -> None:
         with self._changed:
@@ -154,7 +154,7 @@ class RayExecutor:
 
 
 def _on_node(task: Task, setting: _Setting) -> tuple[list[tuple[int, str]], object, tuple[str, str] | None]:
-    """Returns the lines that were logged, and the task's facts or its failure."""
+    """Returns the lines that were logged, and the task's data or its failure."""
     lines: list[tuple[int, str]] = []
     node = socket.gethostname()
 

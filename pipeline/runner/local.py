@@ -177,7 +177,7 @@ class LocalExecutor:
                 )
             host = self._hosts[key]
             host.users += 1
-            children.tell(host.process, json.dumps(str(folder)).encode())
+            children.send(host.process, json.dumps(str(folder)).encode())
 
         def status() -> int | None:
             own, hosts = children.read_number(folder / "exit"), host.process.poll()

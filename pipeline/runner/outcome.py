@@ -19,10 +19,10 @@ from pipeline.store.output import ENGINES
 Outcome = tuple[Report, EnginesmithError | None]
 
 
-def follow(planner: Planner) -> Outcome:
+def of_plan(planner: Planner) -> Outcome:
     failure = None
     try:
-        planner.follow()
+        planner.run()
     except WouldRun:
         pass
     except Exception as error:  # noqa: BLE001 (it becomes the run's failure)

@@ -36,7 +36,7 @@ class Planner:
     manifest: Manifest | None = None
     latencies: Latencies | None = None
 
-    def follow(self) -> None:
+    def run(self) -> None:
         steps = steps_of(self._plan(), self.output, self._digests, self.scheduler.session.new_folder())
         try:
             self.scheduler.run(steps.all)

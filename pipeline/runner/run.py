@@ -113,12 +113,12 @@ def _run(request: Request, output: Output, options: Options) -> Outcome:
 def _bundle(
     request: Request, config: Config, output: Output, *, model: Model | None, session: Session, options: Options
 ) -> Outcome:
-    def follow(journal: Journal) -> Outcome:
+    def run_plan(journal: Journal) -> Outcome:
         prefix = f"{request.variant}: " if request.variant else ""
         scheduler = Scheduler(session, config.limits, journal, options.force, options.dry_run, options.observer, prefix)
-        return outcome.follow(Planner(request, config, model, output, scheduler, options.assume_unchanged))
+        return outcome.of_plan(Planner(request, config, model, output, scheduler, options.assume_unchanged))
 
-    return _recorded(request, output, options, follow)
+    return _recorded(request, output, options, run_plan)
 
 
 def _recorded(request: Request, output: Output, options: Options, work: Callable[[Journal], Outcome]) -> Outcome:
@@ -164,7 +164,7 @@ def _claimed(output: Output, request: Request, options: Options, session: Sessio
 
 def _trim(session: Session, bound: float) -> None:
     """Only a run that did work can have added to the cache. Failing to tidy up does not undo that work."""
-    if session.settled:
+    if session.results:
         try:
             session.cache.trim(bound)
         except OSError as error:

@@ -138,8 +138,8 @@ class Scheduler:
             self._stop_if_dry(step, reason)
         folder = self.session.new_folder()
         with self._timed(step, reason) as timing:
-            facts = self._execute(step, job, timing, folder)
-        return Entry(folder, self.session.cache.digests.of_folder(folder), facts)
+            data = self._execute(step, job, timing, folder)
+        return Entry(folder, self.session.cache.digests.of_folder(folder), data)
 
     def _cached(self, step: Step[T], job: Job[T], force: str | None) -> Entry:
         digests = input_digests(job.inputs or {})
@@ -157,9 +157,9 @@ class Scheduler:
         self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], force: str | None
     ) -> tuple[Entry | None, str]:
         """A job's cached result if it can be trusted; and why it is used, or why the job has to run."""
-        settled = self.session.settled.get(key)
-        if settled is not None:
-            return (settled, "shared with another variant") if isinstance(settled, Entry) else (None, "it has failed")
+        results = self.session.results.get(key)
+        if results is not None:
+            return (results, "shared with another variant") if isinstance(results, Entry) else (None, "it has failed")
         if force:
             return None, force
         try:
@@ -173,17 +173,17 @@ class Scheduler:
         return (None, stale) if stale else (entry, "nothing changed")
 
     def _run_into_cache(self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], reason: str) -> Entry:
-        cache, settled = self.session.cache, self.session.settled
+        cache, results = self.session.cache, self.session.results
         with self._timed(step, reason) as timing:
-            if isinstance(failure := settled.get(key), Exception):
+            if isinstance(failure := results.get(key), Exception):
                 raise failure
             try:
                 with cache.workspace(key) as folder:
-                    facts = self._execute(step, job, timing, folder)
+                    data = self._execute(step, job, timing, folder)
                     about = {"stage": step.name, "component": step.component, "inputs": digests}
-                    entry = settled[key] = cache.commit(key, folder, facts, about)
+                    entry = results[key] = cache.commit(key, folder, data, about)
             except EnginesmithError as error:
-                settled[key] = error
+                results[key] = error
                 raise
         return entry
 

@@ -22,7 +22,7 @@ class Session:
         self.cache = cache
         self.began = time.monotonic()
         #: By key, what this run has itself made or failed to make. Neither is tried twice.
-        self.settled: dict[str, Entry | Exception] = {}
+        self.results: dict[str, Entry | Exception] = {}
         self._scratch = scratch
         self._make_executor = make_executor
         self._executor: Executor | None = None
@@ -46,10 +46,10 @@ class Session:
         """Run a job's action in a worker."""
         memory_limit = limits.memory_mb and limits.memory_mb << 20
         task = Task(label, functools.partial(job.action, *arguments), job.demands, memory_limit, limits.seconds)
-        facts = self.executor().run(task, on_start)
-        if changed := [each.path for each in job.reads if not each.stands(self.cache.digests)]:
+        data = self.executor().run(task, on_start)
+        if changed := [each.path for each in job.reads if not each.is_unchanged(self.cache.digests)]:
             raise StageError(f"{changed[0]} changed while {label} read it.\nRun the same command again.")
-        return facts
+        return data
 
     def pause(self, seconds: float) -> None:
         """Wait a little, unless the run is being stopped."""

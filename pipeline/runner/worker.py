@@ -81,13 +81,13 @@ def _serve(commands: int, home: Path) -> NoReturn:
 def _reap(children: dict[int, Path], options: int) -> bool:
     pid, status = os.waitpid(-1, options)
     if pid in children:
-        _tell(children.pop(pid) / "exit", os.waitstatus_to_exitcode(status))
+        _write_number(children.pop(pid) / "exit", os.waitstatus_to_exitcode(status))
     return bool(pid)
 
 
 def _run_here(home: Path, folder: Path, failure: BaseException | None) -> NoReturn:
-    _tell(folder / "pid", os.getpid())
-    _tell(home / "spent", 1)
+    _write_number(folder / "pid", os.getpid())
+    _write_number(home / "spent", 1)
     if failure is not None:
         _finish(folder, _describe(failure))
     _work(folder, preloaded=True)
@@ -111,7 +111,7 @@ def _fork(folder: Path, failure: BaseException | None) -> int:
     host = os.getpid()
     _flush()
     if pid := os.fork():
-        _tell(folder / "pid", pid)
+        _write_number(folder / "pid", pid)
         return pid
     _die_with(host)
     output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
@@ -132,7 +132,7 @@ def _work(folder: Path, *, preloaded: bool) -> NoReturn:
         for call in () if preloaded else pickle.loads((folder / "preloads").read_bytes())[:1]:
             pickle.loads(call)()
         action: Callable[[], Any] = pickle.loads((folder / "task").read_bytes())
-        result = json.dumps({"facts": TypeAdapter(Any).dump_python(action(), mode="json")})
+        result = json.dumps({"data": TypeAdapter(Any).dump_python(action(), mode="json")})
     except BaseException as error:  # noqa: BLE001 (the parent raises it again)
         result = _describe(error)
     _finish(folder, result)
@@ -163,7 +163,7 @@ def _finish(folder: Path, result: str) -> NoReturn:
     os._exit(0)
 
 
-def _tell(path: Path, number: int) -> None:
+def _write_number(path: Path, number: int) -> None:
     try:
         path.write_text(f"{number}\n")
     except OSError:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.contract.bundle import Contents, check_export, check_folder, is_export
-from pipeline.contract.files import folder_spans, is_litter
+from pipeline.contract.files import folder_spans, is_os_junk
 from pipeline.contract.manifest import MANIFEST_FILE
 from pipeline.errors import BundleError, InputError, listing
 
@@ -40,7 +40,7 @@ def unchanged(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _identity(place: Path) -> list[tuple[int, ...]]:
-    files = [span.path for name, span in folder_spans(place).items() if not is_litter(name)] if place.is_dir() else []
+    files = [span.path for name, span in folder_spans(place).items() if not is_os_junk(name)] if place.is_dir() else []
     return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, files or [place])]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pipeline.contract.bundle import Contents
-from pipeline.contract.files import assert_plain_name, is_litter
+from pipeline.contract.files import assert_plain_name, is_os_junk
 from pipeline.contract.manifest import BuiltComponent, Manifest
 from pipeline.contract.tensors import TensorSpec
 from pipeline.errors import BundleError, InputError, listing
@@ -120,7 +120,7 @@ def _assert_ours(model: Path) -> None:
         return
     with contextlib.suppress(OSError, ValueError):
         first, _, body = (model / _CONFIG).read_text(encoding="utf-8-sig").partition("\n")
-        top, files = (sorted(p.name for p in each.iterdir() if not is_litter(p.name)) for each in (model, model / "1"))
+        top, files = (sorted(p.name for p in each.iterdir() if not is_os_junk(p.name)) for each in (model, model / "1"))
         if top == ["1", _CONFIG] and first == _mark(body, files):
             return
     raise InputError(

@@ -155,7 +155,7 @@ def must_load(source: Source, summary: ModelSummary) -> bool:
 
 def assert_current(captured: Captured, digests: Digests) -> None:
     """Refuse to publish if the model's files or code changed while the run went on."""
-    changed = [f"{each.path.name} changed" for each in captured.model.reads if not each.stands(digests)]
+    changed = [f"{each.path.name} changed" for each in captured.model.reads if not each.is_unchanged(digests)]
     if change := next(iter(changed), None) or footprint.changed_file(captured.footprint.inputs, digests):
         raise StageError(f"{change} during the build, so the result would be stale.\nRun the same command again.")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import dump_json, is_lfs_pointer
-from pipeline.contract.files import Span, assert_plain_name, is_litter
+from pipeline.contract.files import Span, assert_plain_name, is_os_junk
 from pipeline.contract.metadata import EXPORT_METADATA_SCHEMA_VERSION, METADATA_FILE
 from pipeline.contract.tensors import DTYPE_OF_PRECISION, DTYPES
 from pipeline.errors import InputError, listing
@@ -41,7 +41,7 @@ class _Read:
 
 def read_steps(folder: Path, digests: Digests) -> list[Step[Graph]]:
     """For each graph, a step that reads its tensors and the names of its side files."""
-    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx" and not is_litter(path.name)]
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx" and not is_os_junk(path.name)]
     if not paths:
         raise InputError(f"{folder} holds no .onnx file.\nCopy the whole exported folder, or add export to --steps.")
     names = [re.sub(r"_(fp32|fp16|bf16)$", "", path.stem) for path in paths]

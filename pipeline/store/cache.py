@@ -54,7 +54,7 @@ class Entry:
 
     folder: Path
     files: Mapping[str, FileRecord]
-    facts: object
+    data: object
 
 
 class DamagedEntry(Exception):
@@ -111,7 +111,7 @@ class Cache:
             return None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedEntry("its record is unreadable") from error
-        entry = Entry(self.root / "files" / record["folder"], parse_records(record["files"]), record["facts"])
+        entry = Entry(self.root / "files" / record["folder"], parse_records(record["files"]), record["data"])
         spans = folder_spans(entry.folder) if entry.folder.is_dir() else {}
         if faults := damage(entry.files, spans, self.digests.of_span):
             raise DamagedEntry(faults[0])
@@ -131,19 +131,19 @@ class Cache:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def commit(self, key: str, folder: Path, facts: object, about: Mapping[str, Any]) -> Entry:
+    def commit(self, key: str, folder: Path, data: object, about: Mapping[str, Any]) -> Entry:
         files = self.digests.of_folder(folder)
         record = {
             **about,
             "folder": folder.name,
             "files": {name: file.to_json() for name, file in files.items()},
-            "facts": facts,
+            "data": data,
         }
         self._pin(folder)
         remove_partials(self._record(key))
         write_file(self._record(key), dump_json(record | {"digest": digest_of([key, record])}))
         self._remove_folders(key)
-        return Entry(folder, files, facts)
+        return Entry(folder, files, data)
 
     def usage(self) -> Usage:
         return Usage(len(list(self.root.glob("steps/*.json"))), _size(self.root / "files"))

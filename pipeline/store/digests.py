@@ -30,12 +30,12 @@ class Digests:
             return FileRecord(status.st_size, Span(path, 0, status.st_size).sha256())
         note = self.folder / f"{status.st_dev}-{status.st_ino}"
         with contextlib.suppress(OSError, ValueError):
-            stamp, digest = note.read_text().split()
-            if stamp == stamp_of(status) and len(digest) == 64:
+            signature, digest = note.read_text().split()
+            if signature == stamp_of(status) and len(digest) == 64:
                 return FileRecord(status.st_size, digest)
-        settled = _settle(status)
+        cacheable = _wait_for_clock_tick(status)
         digest = Span(path, 0, status.st_size).sha256()
-        if settled and stamp_of(path.stat()) == stamp_of(status):
+        if cacheable and stamp_of(path.stat()) == stamp_of(status):
             with contextlib.suppress(OSError):  # A note that cannot be written costs only time.
                 write_file(note, f"{stamp_of(status)} {digest}".encode())
         return FileRecord(status.st_size, digest)
@@ -52,7 +52,7 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def _settle(status: os.stat_result) -> bool:
+def _wait_for_clock_tick(status: os.stat_result) -> bool:
     """Whether a write from now on is sure to change the ctime. Within one tick of the last write it would not."""
     age = time.time() - status.st_ctime
     if status.st_ctime_ns % 10_000_000 == 0:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.contract.documents import parse_json, read_limited
-from pipeline.contract.files import FileRecord, damage, folder_spans, is_litter
+from pipeline.contract.files import FileRecord, damage, folder_spans, is_os_junk
 from pipeline.contract.manifest import MANIFEST_FILE
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import InputError, listing
@@ -34,7 +34,7 @@ class Stored:
     path: Path
     record: FileRecord
 
-    def stands(self, digests: Digests) -> bool:
+    def is_unchanged(self, digests: Digests) -> bool:
         try:
             return digests.of(self.path) == self.record
         except FileNotFoundError:
@@ -71,7 +71,7 @@ class Output:
         path = self.folder / name
         if path.is_symlink() or path.is_file():
             raise InputError(f"{path} is a link or a file, and would be replaced. Move it, or choose another -o.")
-        names = [child.name for child in path.iterdir() if not is_litter(child.name)] if path.is_dir() else []
+        names = [child.name for child in path.iterdir() if not is_os_junk(child.name)] if path.is_dir() else []
         if names and not self._ledger(name).exists() and not _listed(path, name):
             raise InputError(
                 f"{path} holds files that enginesmith did not write ({listing(sorted(names), 4)}).\n"
@@ -87,7 +87,7 @@ class Output:
         strays = [
             f"{child.name} does not belong in it"
             for child in sorted(path.iterdir())
-            if (child.name not in files and not is_litter(child.name)) or child.is_symlink()
+            if (child.name not in files and not is_os_junk(child.name)) or child.is_symlink()
         ]
         return damage(records, folder_spans(path), digests.of_span) + strays
 
@@ -135,7 +135,7 @@ class Output:
             return
         known = self._known(name, listed=False)
         for path in sorted(folder.iterdir()):
-            if (path.name in known and not path.is_dir()) or is_litter(path.name):
+            if (path.name in known and not path.is_dir()) or is_os_junk(path.name):
                 path.unlink()
                 continue
             homes = (self.folder / "displaced" / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))

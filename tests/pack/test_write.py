@@ -26,11 +26,11 @@ def packed(bundle, tmp_path):
     return pack(bundle, tmp_path / "a.espack").path
 
 
-def test_the_bytes_depend_on_no_place_time_mode_or_litter(bundle, packed, tmp_path):
+def test_the_bytes_depend_on_no_place_time_mode_or_junk_file(bundle, packed, tmp_path):
     moved = shutil.copytree(bundle, tmp_path / "ailleurs é")
     os.utime(moved / "head.engine", (1, 1))
     (moved / "head.engine").chmod(0o400)
-    (moved / ".DS_Store").write_text("litter")
+    (moved / ".DS_Store").write_text("junk")
     assert pack(moved, tmp_path / "new/b").path.read_bytes() == packed.read_bytes()
     assert pack(packed, tmp_path / "c").path.read_bytes() == packed.read_bytes()
 
