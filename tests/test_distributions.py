@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pipeline import plugins
 from pipeline.export import installation
 from tests.support import ROOT, Result, environment
 
@@ -58,6 +59,15 @@ def test_the_runtime_has_the_same_ranges_and_admits_a_robots_pins():
     assert runtime.items() <= full.items()
     assert not runtime.keys() & {"torch", "transformers", "huggingface-hub", "onnxscript"}
     assert all(version in runtime[name].specifier for name, version in ROBOT.items())
+
+
+@pytest.mark.parametrize("folder", [".", "packaging/runtime"])
+def test_each_distribution_registers_what_a_checkout_has(folder):
+    groups = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert groups == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    for group, declared in groups.items():
+        found = plugins.registered(group.removeprefix("enginesmith.").removesuffix("s"))
+        assert {name: each.value for name, each in found.items() if plugins.is_built_in(each)} == declared
 
 
 def test_an_exporter_that_is_too_old_is_named_with_both_versions(monkeypatch):

@@ -1,1 +1,9 @@
-"""Backends turn ONNX graphs into what a bundle holds, and load that again. Importing this imports none of them."""
+"""Backends turn ONNX graphs into what a bundle holds, and load that again. Importing this imports none of them.
+
+A package adds one through the entry point group `enginesmith.backends`, which names a subclass of `Backend`.
+"""
+
+from pipeline.backends.protocol import Backend, Engine, LoadOptions
+from pipeline.contract.manifest import Target
+
+__all__ = ["Backend", "Engine", "LoadOptions", "Target"]

@@ -2,29 +2,58 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
+from pipeline import plugins
 from pipeline.backends import gpu
-from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import Backend
 from pipeline.backends.tensorrt import installation, targets
-from pipeline.backends.tensorrt.backend import TensorRTBackend
 from pipeline.config import TensorRTConfig
 from pipeline.contract.manifest import Target
-from pipeline.errors import InputError
+from pipeline.errors import InputError, StageError
 
 
 def select_backend(name: str, options: TensorRTConfig) -> tuple[Backend, str]:
-    """The backend to build with, and the reason for it."""
-    name, reason = _automatic() if name == "auto" else (name, "it was asked for")
-    if name == "onnxruntime":
-        if obstacle := OnnxRuntimeBackend().obstacle():
-            raise InputError(f"the backend onnxruntime, chosen because {reason}, cannot build: {obstacle}.")
-        return OnnxRuntimeBackend(), reason
-    return TensorRTBackend(targets.plan_target(name, options), options), reason
+    """The backend to build with, and the reason for it. `InputError` if it cannot build here."""
+    chosen, reason = _automatic() if name == "auto" else (name, "it was asked for")
+    try:
+        backend = _class_of(chosen).for_build(chosen, options)
+    except InputError as error:
+        if name != "auto":
+            raise
+        raise InputError(f"{error}\n{chosen} was chosen because {reason}.") from error
+    if backend.target.backend != chosen:
+        raise InputError(
+            f"the backend {chosen} calls itself {backend.target.backend}, so its bundles would not load.\n"
+            "Its target must have the name of its entry point."
+        )
+    return backend, reason
 
 
 def backend_of(target: Target) -> Backend:
-    """The backend that loads what was built for a target."""
-    return OnnxRuntimeBackend() if target.backend == "onnxruntime" else TensorRTBackend(target)
+    """The backend that loads what was built for a target. `StageError` if it is not installed."""
+    if target.backend not in (known := plugins.registered("backend")):
+        raise StageError(
+            f"the bundle was built with the backend '{target.backend}', which is not installed.\n"
+            f"Install the package that adds it, or build again with one of {', '.join(known)}."
+        )
+    return _class_of(target.backend).for_target(target)
+
+
+def fingerprint_of(backend: Backend) -> dict[str, Any]:
+    """All that a job's key holds of its backend."""
+    target = dataclasses.asdict(backend.target)
+    name, version = target.pop("backend"), target.pop("version")
+    package = plugins.package_of(plugins.find("backend", name))
+    return {"backend": name, "backend version": [version, package], "target": target, **backend.fingerprint()}
+
+
+def _class_of(name: str) -> type[Backend]:
+    found = plugins.load("backend", name)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise InputError(f"the backend '{name}' is no subclass of pipeline.backends.Backend.\nCorrect its entry point.")
+    return found
 
 
 def _automatic() -> tuple[str, str]:

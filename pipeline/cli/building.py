@@ -21,7 +21,7 @@ cache_dir_option = click.option(
 @click.argument("config", required=False)
 @click.option("--model", metavar="FOLDER|HUB_ID", help="A model that needs no config.")
 @click.option("-o", "--output-dir", default="out", show_default=True, metavar="DIR", help="Gets onnx/ and engines/.")
-@click.option("--backend", metavar="NAME", help="auto (default), tensorrt, tensorrt-rtx or onnxruntime.")
+@click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
 @click.option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16. Default: the recipe's.")
 @click.option("--batch-size", type=int, metavar="N", help="The static batch. Default: 1.")
 @click.option(

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import __version__, cgroup
+from pipeline import __version__, cgroup, plugins
 from pipeline.backends import gpu
 from pipeline.backends.selection import select_backend
 from pipeline.cli import tables
@@ -22,7 +22,6 @@ from pipeline.store import tools
 from pipeline.store.cache import Cache
 
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnxruntime", "transformers", "polygraphy")
-_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx", "onnxruntime": "onnxruntime"}
 
 
 def examine(cache_dir: str | None) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def _checks(cache_dir: str | None) -> Iterator[tuple[str, str, str]]:
         yield "gpu", "absent", "none found"
     yield "memory", "ok", f"{tables.size(memory.available())} free of {tables.size(memory.total())}"
     yield "cores", "ok", str(cgroup.cpus())
-    for name in (*_MODULES, "auto"):
+    for name in (*plugins.registered("backend"), "auto"):
         yield f"backend {name}", *_backend(name)
     folder = Cache(cache_dir).folder
     existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -69,14 +68,12 @@ def _backend(name: str) -> tuple[str, str]:
         return "ok", f"{backend.target.backend}, because {reason}"
     # In a process of its own, since a library that does not fit the driver can crash on import.
     imported = subprocess.run(
-        [sys.executable, "-c", f"import {_MODULES[name]}"], capture_output=True, text=True, check=False
+        [sys.executable, "-c", f"import {backend.library or 'sys'}"], capture_output=True, text=True, check=False
     )
     if imported.returncode:
         return (
             "problem",
             f"it is installed but cannot be imported: {(imported.stderr.splitlines() or ['it crashed'])[-1]}",
         )
-    obstacle = backend.obstacle()
-    return "ok", f"{backend.target.version}; " + (
-        f"builds here, but {obstacle}" if obstacle else "builds and runs here"
-    )
+    why = backend.why_cannot_run()
+    return "ok", f"{backend.target.version}; " + (f"builds here, but {why}" if why else "builds and runs here")

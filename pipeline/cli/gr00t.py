@@ -47,7 +47,7 @@ _KEYS = {
 )
 @click.option("--log-file", metavar="FILE", help="Default: pipeline.log in the output folder.")
 @click.option("--allow-default-hints", is_flag=True, help="Build an old onnx/ folder that has no metadata.")
-@click.option("--backend", metavar="NAME", help="auto (default), tensorrt, tensorrt-rtx or onnxruntime.")
+@click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
 @click.option("--require", metavar="LEVEL", help="Fail unless verification reaches graph or engine.")
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a config key: gr00t.image_size=480,640."

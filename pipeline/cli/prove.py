@@ -14,11 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import log
+from pipeline import log, plugins
 from pipeline.backends.protocol import Backend
 from pipeline.backends.selection import select_backend
 from pipeline.config import TensorRTConfig
-from pipeline.contract.manifest import BACKENDS
 from pipeline.errors import InputError
 from pipeline.export import installation
 
@@ -48,7 +47,7 @@ def try_backends() -> list[Trial]:
     installation.assert_installed("doctor --prove")
     trials = []
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        for name in BACKENDS:
+        for name in plugins.registered("backend"):
             try:
                 backend = select_backend(name, TensorRTConfig())[0]
             except InputError as error:
@@ -69,11 +68,11 @@ def rows_for_report(checks: Sequence[Mapping[str, str]], trials: Sequence[Trial]
 
 
 def _trials(backend: Backend, folder: Path) -> Iterator[Trial]:
-    name, obstacle = backend.target.backend, backend.obstacle()
+    name, reason = backend.target.backend, backend.why_cannot_run()
     stages = {"build": _build, "run": _run, "time": _time} | ({"CUDA graphs": _graphs} if backend.target.gpus else {})
     for stage, action in stages.items():
-        if obstacle and stage != "build":
-            yield Trial(f"{name}: {', '.join(list(stages)[1:])}", "left out", obstacle)
+        if reason and stage != "build":
+            yield Trial(f"{name}: {', '.join(list(stages)[1:])}", "left out", reason)
             return
         log.record(logging.INFO, f"{name}: {stage} ...")
         try:

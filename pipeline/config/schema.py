@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from pipeline import plugins
 from pipeline.contract.metadata import RESERVED_KEYS
 
 MAX_VARIANTS = 256
@@ -66,13 +67,19 @@ def _gpu(value: Any) -> Any:
     return f"sm{digits}"
 
 
+def _backend(name: str) -> str:
+    if name != "auto" and name not in (known := plugins.registered("backend")):
+        raise ValueError(f"should be auto, or a backend that is installed: {', '.join(known)}")
+    return name
+
+
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Number, Field(ge=1, lt=2**31)]
 Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 Precision = Annotated[Literal["tf32", "fp32", "fp16", "bf16"], Word]
-BackendName = Annotated[Literal["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"], Word]
+BackendName = Annotated[str, Word, AfterValidator(_backend)]
 Gpu = Annotated[str, BeforeValidator(_gpu)]
 Listed = BeforeValidator(_listed)
 Distinct = AfterValidator(_distinct)

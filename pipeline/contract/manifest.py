@@ -14,7 +14,6 @@ from pipeline.contract.tensors import TensorSpec
 
 MANIFEST_FILE = "manifest.json"
 FORMAT_VERSION = 1
-BACKENDS = ("tensorrt", "tensorrt-rtx", "onnxruntime")
 #: The verification levels, weakest first, each in plain words.
 LEVELS = {
     "none": "Built and structurally checked. Nothing was compared with PyTorch.",
@@ -105,9 +104,10 @@ class Manifest:
                 "upgrade enginesmith if a later release wrote it"
             )
         with well_formed("it"):
-            for key, choices in (("backend", BACKENDS), ("verification", LEVELS)):
-                if data[key] not in choices:
-                    raise ValueError(f"its {key} is {data[key]!r}, not one of {', '.join(choices)}")
+            if not (isinstance(data["backend"], str) and data["backend"]):
+                raise ValueError(f"its backend is {data['backend']!r}, not a name")
+            if data["verification"] not in LEVELS:
+                raise ValueError(f"its verification is {data['verification']!r}, not one of {', '.join(LEVELS)}")
             return cls(
                 target=Target(
                     data["backend"],

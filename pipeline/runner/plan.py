@@ -117,7 +117,7 @@ class Planner:
         elif adopted and not adopted.has_samples:
             why, remedy = "another tool exported onnx/, so it holds no reference samples", "Export with enginesmith"
         else:
-            why, remedy = self.backend.obstacle() or "", "Run it on the target GPU, or use --backend onnxruntime"
+            why, remedy = self.backend.why_cannot_run() or "", "Run it on the target GPU, or use --backend onnxruntime"
             level = "graph" if why else "engine"
             if why and not self.request.on_cluster:
                 verify.assert_graphs_run(why)

@@ -103,16 +103,16 @@ def load_contents(contents: Contents, options: LoadOptions, only: str | None = N
                 f"{contents.path} was exported by another tool, and does not describe its components.\n"
                 "Build it with --steps build --backend onnxruntime, and load that bundle."
             )
-        if obstacle := OnnxRuntimeBackend().obstacle():
-            raise StageError(f"{contents.path} cannot run here: {obstacle}.")
+        if reason := OnnxRuntimeBackend().why_cannot_run():
+            raise StageError(f"{contents.path} cannot run here: {reason}.")
         graphs = {name: spec.onnx for name, spec in contents.components.items() if only in (None, name)}
         return Bundle(contents, OnnxRuntimeBackend(), graphs, options)
     backend = backend_of(contents.manifest.target)
-    if obstacle := backend.obstacle():
+    if reason := backend.why_cannot_run():
         remedy = (
             "\nRun it on the machine that it was built for, or build again on this one. To run on the CPU, load the "
             "onnx/ folder or build with --backend onnxruntime."
         )
-        raise StageError(f"{contents.path} cannot run here: {obstacle}.{remedy if backend.target.gpus else ''}")
+        raise StageError(f"{contents.path} cannot run here: {reason}.{remedy if backend.target.gpus else ''}")
     files = {name: built.file for name, built in contents.manifest.components.items() if only in (None, name)}
     return Bundle(contents, backend, files, options)

@@ -51,9 +51,10 @@ def write_repository(contents: Contents, repository: Path, prefix: str = "") -> 
 
 
 def _assert_servable(path: Path, manifest: Manifest) -> None:
-    if manifest.target.backend not in _PLATFORMS:
+    if (backend := manifest.target.backend) not in _PLATFORMS:
+        kind = "TensorRT-RTX" if backend == "tensorrt-rtx" else backend
         raise InputError(
-            f"{path} holds TensorRT-RTX engines, and Triton cannot load them: its TensorRT backend runs plans of "
+            f"{path} holds {kind} engines, and Triton cannot load them: its TensorRT backend runs plans of "
             "standard TensorRT only.\nBuild on the server's GPU with --backend tensorrt, or use --backend onnxruntime."
         )
     for name, built in manifest.components.items():

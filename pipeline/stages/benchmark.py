@@ -36,8 +36,8 @@ def benchmark_step(
     """The latencies depend on the machine and its load, so they are never cached."""
 
     def prepare(values: Values) -> Job[Latencies] | Done[Latencies]:
-        if obstacle := backend.obstacle():
-            return Done({"obstacle": obstacle, "components": {}, "whole_model": None}, obstacle, "skipped")
+        if reason := backend.why_cannot_run():
+            return Done({"obstacle": reason, "components": {}, "whole_model": None}, reason, "skipped")
         candidates = [
             Candidate(values(graph), values(engine), backend) for graph, engine in zip(graphs, engines, strict=True)
         ]

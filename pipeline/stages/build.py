@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.backends.protocol import Backend
-from pipeline.backends.selection import backend_of, select_backend
+from pipeline.backends.selection import backend_of, fingerprint_of, select_backend
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import validate_export_metadata
 from pipeline.contract.profiles import Profile, derive_profile
@@ -50,11 +50,11 @@ def _job(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> Job[Fil
     backend.assert_supports(graph.spec, graph.files[graph.spec.onnx].path)
     # fp32 and tf32 have one graph.
     settings = {"profile": profile, "precision": graph.spec.precision, "file name": backend.file_name(graph.spec)}
-    gpu = backend.target.gpus[0] if backend.target.backend == "tensorrt" else None
+    gpu = backend.target.gpus[0] if backend.builds_on_gpu else None
     return Job(
         functools.partial(_build, graph, profile, backend),
         files_of,
-        {**graph.inputs, **settings, **backend.fingerprint()},
+        {**graph.inputs, **settings, **fingerprint_of(backend)},
         reads=list(graph.files.values()),
         demands=Demands(_MEMORY_PER_BYTE * graph.size, gpu),
     )

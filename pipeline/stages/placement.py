@@ -28,13 +28,13 @@ class _Elsewhere(TensorRTBackend):
     """Answers for the machine that does the work."""
 
     its_fingerprint: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    its_obstacle: str | None = None
+    its_reason: str | None = None
 
     def fingerprint(self) -> Mapping[str, Any]:
         return self.its_fingerprint
 
-    def obstacle(self) -> str | None:
-        return self.its_obstacle
+    def why_cannot_run(self) -> str | None:
+        return self.its_reason
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         self._assert_same_release()
@@ -60,7 +60,7 @@ class Answer:
 
     target: Target
     fingerprint: Mapping[str, Any]
-    obstacle: str | None
+    why_cannot_run: str | None
 
 
 def inquiry_step(config: Config) -> Step[Answer] | None:
@@ -79,16 +79,16 @@ def inquiry_step(config: Config) -> Step[Answer] | None:
 
 def cluster_backend(config: Config, answer: Answer | None) -> tuple[Backend, str]:
     if answer is not None:
-        return _Elsewhere(answer.target, config.tensorrt, answer.fingerprint, answer.obstacle), "it was asked for"
+        return _Elsewhere(answer.target, config.tensorrt, answer.fingerprint, answer.why_cannot_run), "it was asked for"
     # What GPU this machine has says nothing of the cluster.
     name = "tensorrt-rtx" if config.backend == "auto" else config.backend
     backend, reason = select_backend(name, config.tensorrt)
     if name == "tensorrt-rtx":
-        obstacle = "on a cluster, tensorrt-rtx engines are built on any node and are not executed"
-        backend = _Elsewhere(backend.target, config.tensorrt, backend.fingerprint(), obstacle)
+        why = "on a cluster, tensorrt-rtx engines are built on any node and are not executed"
+        backend = _Elsewhere(backend.target, config.tensorrt, backend.fingerprint(), why)
     return backend, "it builds on any node" if config.backend == "auto" else reason
 
 
 def _inquire(config: Config, _: Path) -> Answer:
     backend = select_backend(config.backend, config.tensorrt)[0]
-    return Answer(backend.target, backend.fingerprint(), backend.obstacle())
+    return Answer(backend.target, backend.fingerprint(), backend.why_cannot_run())

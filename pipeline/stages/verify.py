@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import Backend, LoadOptions
+from pipeline.backends.selection import fingerprint_of
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import InputError
 from pipeline.stages.capture import Captured, import_onnx
@@ -49,7 +50,7 @@ class Candidate:
     @property
     def inputs(self) -> dict[str, Any]:
         executed = (
-            {"engine": [digests_of(self.engine), self.backend.fingerprint()]} if self.engine else self.graph.inputs
+            {"engine": [digests_of(self.engine), fingerprint_of(self.backend)]} if self.engine else self.graph.inputs
         )
         return {
             **executed,
@@ -78,8 +79,8 @@ class Candidate:
 
 def assert_graphs_run(why: str) -> None:
     """Where the engines cannot run, and `why` says so, the graphs are verified in their place."""
-    if obstacle := OnnxRuntimeBackend().obstacle():
-        cause = why if why == obstacle else f"{why}. The graphs would stand in, but {obstacle}"
+    if reason := OnnxRuntimeBackend().why_cannot_run():
+        cause = why if why == reason else f"{why}. The graphs would stand in, but {reason}"
         raise InputError(f"nothing can be verified here: {cause}.\nInstall it, or leave verify out of --steps.")
 
 

@@ -27,7 +27,7 @@ def machine():
 @pytest.fixture
 def load(machine, tmp_path, monkeypatch):
     """Loads a pack of one component, which by default doubles its input."""
-    monkeypatch.setattr(targets, "obstacle", lambda _: None)
+    monkeypatch.setattr(targets, "why_cannot_run", lambda _: None)
 
     def load(
         spec=None, compute=lambda x: {"y": x["x"] + x["x"]}, target=TENSORRT, version="11.1", plan=None, **options

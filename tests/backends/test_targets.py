@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import InputError, StageError, load_bundle
 from pipeline.backends import gpu
-from pipeline.backends.selection import select_backend
+from pipeline.backends.selection import fingerprint_of, select_backend
 from pipeline.backends.tensorrt import installation, targets
 from pipeline.config import Config, TensorRTConfig
 from pipeline.contract.manifest import Target
@@ -71,7 +71,7 @@ def test_what_cannot_be_built_here_is_bad_input(machine, setup, backend, options
 def test_the_fingerprint_follows_all_that_changes_an_engine_and_nothing_else(machine):
     def fingerprint(setup=None, **options):
         machine(**setup or {})
-        return str(select_backend("tensorrt", TensorRTConfig(**options))[0].fingerprint())
+        return str(fingerprint_of(select_backend("tensorrt", TensorRTConfig(**options))[0]))
 
     different = [
         fingerprint(),
@@ -122,9 +122,9 @@ def test_the_wrong_machine_is_named_with_both_values_before_loading(machine, tmp
         ({"cuda": "12.8"}, {}),
     ],
 )
-def test_a_compatible_machine_is_no_obstacle(machine, setup, target):
+def test_a_compatible_machine_runs_the_engines(machine, setup, target):
     machine(**setup)
-    assert targets.obstacle(dataclasses.replace(BUILT, **target)) is None
+    assert targets.why_cannot_run(dataclasses.replace(BUILT, **target)) is None
 
 
 @pytest.mark.skipif(not installation.version("tensorrt-rtx"), reason="TensorRT-RTX is not installed")

@@ -52,7 +52,7 @@ def rig(request, made_once, monkeypatch):
 
     project, to_device = Project(made_once(f"gpu-{request.param}", make)), torch.Tensor.cuda
     if not is_real:
-        monkeypatch.setattr(targets, "obstacle", lambda _: None)
+        monkeypatch.setattr(targets, "why_cannot_run", lambda _: None)
         to_device = Machine().install(monkeypatch, "tensorrt-rtx").learn(project / "out").to_device
     return types.SimpleNamespace(project=project, pack=project / "a.espack", env=env, to_device=to_device)
 

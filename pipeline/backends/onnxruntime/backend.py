@@ -4,33 +4,47 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from pipeline.backends.protocol import Engine, LoadOptions
+from pipeline.backends.protocol import Backend, Engine, LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.manifest import Target
 from pipeline.contract.profiles import Profile
+from pipeline.errors import InputError
 from pipeline.store import tools
 from pipeline.store.copies import copy_file
 
+if TYPE_CHECKING:
+    from pipeline.config import TensorRTConfig
+
+
+def _installed() -> Target:
+    return Target("onnxruntime", tools.version("onnxruntime") or tools.version("onnxruntime-gpu") or "unknown")
+
 
 @dataclass(frozen=True)
-class OnnxRuntimeBackend:
-    @property
-    def target(self) -> Target:
-        return Target("onnxruntime", tools.version("onnxruntime") or tools.version("onnxruntime-gpu") or "unknown")
+class OnnxRuntimeBackend(Backend):
+    """It supports every precision, which the CPU computes in fp32."""
 
-    def fingerprint(self) -> Mapping[str, Any]:
-        return {"backend": "onnxruntime", "backend version": self.target.version}
+    target: Target = field(default_factory=_installed)
+    library = "onnxruntime"
+
+    @classmethod
+    def for_build(cls, name: str, options: TensorRTConfig) -> Backend:
+        if reason := cls().why_cannot_run():
+            raise InputError(f"the backend {name} cannot build: {reason}.")
+        return cls()
+
+    @classmethod
+    def for_target(cls, target: Target) -> Backend:
+        """Graphs load in any release."""
+        return cls()
 
     def file_name(self, component: ComponentSpec) -> str:
         return component.onnx
-
-    def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:
-        """The CPU computes every precision in fp32."""
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         for name, path in graph.items():
@@ -38,7 +52,7 @@ class OnnxRuntimeBackend:
         # Loading shows that this version has a kernel for every operator.
         self.load(component, component.onnx, folder_spans(folder), LoadOptions(literal=True)).close()
 
-    def obstacle(self) -> str | None:
+    def why_cannot_run(self) -> str | None:
         if importlib.util.find_spec("onnxruntime"):
             return None
         return "ONNX Runtime is not installed (pip install './packaging/runtime[cpu]' in a checkout)"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.backends import gpu
-from pipeline.backends.protocol import Engine, LoadOptions
+from pipeline.backends.protocol import Backend, Engine, LoadOptions
 from pipeline.backends.tensorrt import installation, targets
 from pipeline.backends.tensorrt.builder import build_engine
 from pipeline.config import TensorRTConfig
@@ -21,21 +21,32 @@ from pipeline.store import tools
 
 
 @dataclass(frozen=True)
-class TensorRTBackend:
+class TensorRTBackend(Backend):
     target: Target
     options: TensorRTConfig = field(default_factory=TensorRTConfig)
 
+    @classmethod
+    def for_build(cls, name: str, options: TensorRTConfig) -> Backend:
+        return cls(targets.plan_target(name, options), options)
+
+    @classmethod
+    def for_target(cls, target: Target) -> Backend:
+        return cls(target)
+
+    @property
+    def builds_on_gpu(self) -> bool:
+        return self.target.backend == "tensorrt"
+
+    @property
+    def library(self) -> str:
+        return installation.MODULES[self.target.backend]
+
     def fingerprint(self) -> Mapping[str, Any]:
         # TensorRT picks its kernels by timing them on the device. The timing cache only saves it that time.
-        device = gpu.find_gpu() if self.target.backend == "tensorrt" else None
+        device = gpu.find_gpu() if self.builds_on_gpu else None
         return {
-            "backend": self.target.backend,
-            "backend version": [
-                self.target.version,
-                installation.cuda_of(self.target.backend),
-                tools.version("polygraphy"),
-            ],
-            "target": [dataclasses.asdict(self.target), device and dataclasses.asdict(device)],
+            "backend's libraries": [installation.cuda_of(self.target.backend), tools.version("polygraphy")],
+            "GPU": device and dataclasses.asdict(device),
             "workspace size": self.options.workspace_mb,
         }
 
@@ -48,8 +59,8 @@ class TensorRTBackend:
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
         build_engine(component, graph[component.onnx], profile, folder / component.engine, self.target, self.options)
 
-    def obstacle(self) -> str | None:
-        return targets.obstacle(self.target)
+    def why_cannot_run(self) -> str | None:
+        return targets.why_cannot_run(self.target)
 
     def load(self, component: ComponentSpec, file: str, spans: Mapping[str, Span], options: LoadOptions) -> Engine:
         from pipeline.backends.tensorrt.engine import GpuEngine

@@ -11,12 +11,12 @@ from typing import Any
 from pipeline.errors import InputError, summary
 from pipeline.store import tools
 
-_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 
 
 def version(backend: str) -> str | None:
     """The installed version, without importing the library where its package says."""
-    if importlib.util.find_spec(_MODULES[backend]) is None:
+    if importlib.util.find_spec(MODULES[backend]) is None:
         return None
     distributions = (backend, f"{backend}-cu13", f"{backend}-cu12")
     return next(filter(None, map(tools.version, distributions)), None) or module(backend).__version__
@@ -39,7 +39,7 @@ def cuda_of(backend: str) -> int | None:
 
 def module(backend: str) -> Any:
     try:
-        return importlib.import_module(_MODULES[backend])
+        return importlib.import_module(MODULES[backend])
     except (ImportError, OSError) as error:
         raise InputError(f"{backend} cannot be imported ({summary(error)}).\n{remedy(backend)}") from error
 

@@ -83,7 +83,7 @@ def this_platform() -> str:
     return f"{sys.platform}-{platform.machine().lower()}"
 
 
-def obstacle(target: Target) -> str | None:
+def why_cannot_run(target: Target) -> str | None:
     """Why engines for this target do not load here, with both values."""
     device, version = gpu.find_gpu(), installation.version(target.backend)
     if device is None:

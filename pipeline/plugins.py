@@ -1,0 +1,69 @@
+"""What is registered in enginesmith's entry point groups. Built-in backends and recipes are found this way too."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import re
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InputError, nearest, summary
+
+_PROJECT = Path(__file__).parent.parent / "pyproject.toml"
+
+
+def registered(kind: str) -> dict[str, EntryPoint]:
+    """The entry points of the group `enginesmith.<kind>s` by name. Built-in ones come first, and keep their names."""
+    group = f"enginesmith.{kind}s"
+    found: dict[str, EntryPoint] = {}
+    every = [*_of_checkout(group), *_installed().select(group=group)]
+    for entry in sorted(every, key=lambda each: (not is_built_in(each), each.name)):
+        found.setdefault(entry.name, entry)
+    return found
+
+
+def is_built_in(entry: EntryPoint) -> bool:
+    return entry.module.partition(".")[0] == __package__
+
+
+def package_of(entry: EntryPoint) -> str | None:
+    """The name and version of the package that adds an entry point; `None` for a built-in one."""
+    return None if is_built_in(entry) or entry.dist is None else f"{entry.dist.name} {entry.dist.version}"
+
+
+def find(kind: str, name: str) -> EntryPoint:
+    """The entry point of a `backend`, say, without importing it. `InputError` if none has that name."""
+    if name not in (known := registered(kind)):
+        raise InputError(
+            f"there is no {kind} '{name}'.{nearest(name, known)}\n"
+            f"Choose from {', '.join(known)}, or install the package that adds it."
+        )
+    return known[name]
+
+
+def load(kind: str, name: str) -> Any:
+    """What an entry point names. `InputError` if there is none, or if it cannot be imported."""
+    entry = find(kind, name)
+    try:
+        return entry.load()
+    except Exception as error:
+        raise InputError(
+            f"the {kind} '{name}' cannot be imported from {entry.value}: {summary(error)}\nReinstall its package."
+        ) from error
+
+
+@functools.cache
+def _installed() -> Any:
+    """One scan of the installed packages serves every group."""
+    return importlib.metadata.entry_points()
+
+
+@functools.cache
+def _of_checkout(group: str) -> list[EntryPoint]:
+    """A checkout also runs without being installed, as `build_trt_pipeline.py` runs it. Python 3.10 reads no TOML."""
+    text = _PROJECT.read_text(encoding="utf-8", errors="replace") if _PROJECT.is_file() else ""
+    table = text.partition(f'[project.entry-points."{group}"]')[2].partition("\n[")[0]
+    pairs = re.findall(rf'(?m)^([\w-]+) = "({__package__}\..+)"', table)
+    return [EntryPoint(name, value, group) for name, value in pairs]
