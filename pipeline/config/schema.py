@@ -108,11 +108,16 @@ class ModelConfig(Section):
 
 
 class AxisConfig(Section):
-    """What the user wrote of an axis. An end left out is a default, which may be narrowed."""
+    """What the user wrote of an axis. An end or a step left out is a default, which may be narrowed."""
 
-    min: Count | None = None
+    min: Annotated[int, Number, Field(ge=0, lt=2**31)] | None = None
     opt: Count | None = None
     max: Count | None = None
+    step: Count | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: size for name in ("min", "opt", "max") if (size := getattr(self, name)) is not None}
 
     @model_validator(mode="before")
     @classmethod
@@ -123,9 +128,11 @@ class AxisConfig(Section):
 
     @model_validator(mode="after")
     def _in_order(self) -> AxisConfig:
-        given = {name: size for name in ("min", "opt", "max") if (size := getattr(self, name)) is not None}
-        if list(given.values()) != sorted(given.values()):
+        sizes = list(self.sizes.values())
+        if sizes != sorted(sizes):
             raise ValueError("needs min <= opt <= max")
+        if len({size % (self.step or 1) for size in sizes}) > 1:
+            raise ValueError(f"needs min, opt and max to lie whole steps of {self.step} apart")
         return self
 
 

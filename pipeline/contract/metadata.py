@@ -116,8 +116,8 @@ def _bad_ranges(metadata: Mapping[str, Any]) -> Iterator[str]:
     for axis, ends in ranges.items():
         usual = metadata.get(key_of_axis(metadata, axis))
         if not (
-            isinstance(ends, list | tuple) and [type(end) for end in ends] == [int, int] and 1 <= ends[0] <= ends[1]
+            isinstance(ends, list | tuple) and [type(end) for end in ends] == [int, int] and 0 <= ends[0] <= ends[1]
         ):
-            yield f"axis_ranges.{axis} is {ends!r}, not [min, max] with 1 <= min <= max"
+            yield f"axis_ranges.{axis} is {ends!r}, not [min, max] with 0 <= min <= max"
         elif type(usual) is int and not ends[0] <= usual <= ends[1]:
             yield f"{key_of_axis(metadata, axis)} is {usual}, outside axis_ranges.{axis} {list(ends)}"

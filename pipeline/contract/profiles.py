@@ -13,17 +13,28 @@ Profile = dict[str, dict[str, list[int]]]
 
 
 class AxisRange(NamedTuple):
+    """The sizes that an axis takes: `min`, which may be 0, and every `step`-th from there to `max`."""
+
     min: int
     opt: int
     max: int
-    #: Above 1 for a derived axis that only ever takes every n-th size, such as batch times length.
     step: int = 1
 
     def __str__(self) -> str:
         return f"{self.min}..{self.max}" + (f" in steps of {self.step}" if self.step > 1 else "")
 
+    @property
+    def sizes(self) -> range:
+        return range(self.min, self.max + 1, self.step)
+
     def holds(self, size: int) -> bool:
         return self.min <= size <= self.max and (size - self.min) % self.step == 0
+
+    def in_steps(self, step: int) -> AxisRange:
+        """The part of the range that whole steps from `opt` reach."""
+        return AxisRange(
+            self.min + (self.opt - self.min) % step, self.opt, self.max - (self.max - self.opt) % step, step
+        )
 
 
 def default_range(opt: int) -> AxisRange:

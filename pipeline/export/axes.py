@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 
@@ -17,79 +18,168 @@ Sizes = dict[str, int]
 Trial = Callable[[Sizes], EnginesmithError | None]
 
 _LEAST_SAMPLES = 3
+#: Two sizes are near when they differ by less than this share of the larger.
+_NEAR = 1 / 8
+#: Every step up to this is looked for. A larger one is found if it divides the usual size.
+_LARGEST_STEP = 64
 
 
 def wanted_ranges(offered: Mapping[str, Axis], written: Mapping[str, AxisConfig]) -> dict[str, AxisRange]:
-    """What the config asks for, completed by the recipe's defaults."""
+    """Complete what the config asks for with the recipe's defaults.
+
+    Args:
+        offered: The recipe's axes.
+        written: The config's.
+
+    Raises:
+        InputError: The config has an axis that the model lacks, or a size between the recipe's steps.
+    """
     for name in written:
         if name not in offered:
             known = (
                 f"Its axes are {', '.join(offered)}.{nearest(name, offered)}" if offered else "Its shapes are fixed."
             )
             raise InputError(f"the config has axes.{name}, but the model has no such axis. {known}")
-    ranges = {}
-    for name, axis in offered.items():
-        given = written.get(name, AxisConfig())
-        opt = given.opt or min(max(axis.opt, given.min or 1), given.max or max(axis.opt, given.min or 1))
-        default = default_range(opt)
-        supported = AxisRange(min(axis.min or 1, opt), opt, max(min(axis.max or default.max, default.max), opt))
-        ranges[name] = AxisRange(given.min or supported.min, opt, given.max or supported.max)
-        _notice(name, AxisRange(given.min or default.min, opt, given.max or default.max), ranges[name])
-    return ranges
+    return {name: _wanted_range(name, axis, written.get(name, AxisConfig())) for name, axis in offered.items()}
+
+
+def _wanted_range(name: str, axis: Axis, given: AxisConfig) -> AxisRange:
+    step = given.step or axis.step
+    anchor = next(iter(given.sizes.values()), 0) if given.step else axis.opt
+    for key, size in given.sizes.items():
+        if (size - anchor) % step:
+            raise InputError(
+                f"axes.{name}.{key} is {size}, but the model takes {name} in steps of {step} from {anchor}.\n"
+                f"Set axes.{name}.{key} to {size + (anchor - size) % step}."
+            )
+    least = max(given.min or 0, 1 + (anchor - 1) % step)
+    opt = given.opt or min(max(axis.opt + (anchor - axis.opt) % step, least), given.max or 2**31)
+    default = default_range(opt)
+    supported = default._replace(
+        min=min(default.min if axis.min is None else axis.min, opt),
+        max=max(min(axis.max or default.max, default.max), opt),
+    )
+    wanted = supported._replace(**given.sizes).in_steps(step)
+    _notice(name, default._replace(**given.sizes).in_steps(given.step or 1), wanted)
+    return wanted
 
 
 def narrow(ranges: Mapping[str, AxisRange], written: Mapping[str, AxisConfig], trial: Trial) -> dict[str, AxisRange]:
-    """Move each default end to the last size at which PyTorch runs. An end that the user wrote is kept or refused."""
-    usual = {name: axis.opt for name, axis in ranges.items()}
-    if failure := trial(usual):
-        raise failure
+    """Move each default step and end to what PyTorch runs. What the user wrote is kept or refused.
+
+    Args:
+        ranges: The wanted ranges, somewhere in which the model fails.
+        written: The config's axes.
+        trial: Runs the model.
+
+    Raises:
+        EnginesmithError: What `trial` gave at the usual sizes, or at a size that the user wrote.
+    """
+    given = {name: written.get(name, AxisConfig()) for name in ranges}
+    usual = _usual_sizes(ranges, given, trial)
     narrowed = {}
     for name, axis in ranges.items():
-        ends = {}
-        for end in ("min", "max"):
-            good, bad = axis.opt, getattr(axis, end)
-            if good == bad or not (failure := trial(usual | {name: bad})):
-                continue
-            while abs(good - bad) > 1:
-                middle = (good + bad) // 2
-                good, bad = (good, middle) if trial(usual | {name: middle}) else (middle, bad)
-            if getattr(written.get(name), end, None) is not None:
-                cause = str(failure).rpartition("\n")[0]
-                raise type(failure)(
-                    f"axes.{name}.{end} is {getattr(axis, end)}, but the model only runs "
-                    f"{'up' if end == 'max' else 'down'} to {good}: {cause}\nSet axes.{name}.{end} to {good}."
-                )
-            ends[end] = good
-        narrowed[name] = axis._replace(**ends)
+        failure_at = functools.cache(lambda size, name=name: trial(usual | {name: size}))
+        narrowed[name] = _narrow_axis(name, axis._replace(opt=usual[name]), given[name], failure_at)
         _notice(name, axis, narrowed[name])
     return narrowed
+
+
+def _usual_sizes(ranges: Mapping[str, AxisRange], given: Mapping[str, AxisConfig], trial: Trial) -> Sizes:
+    """Usual sizes at which the model runs. One that the user left out may become a rounder number, or their `max`."""
+    usual = {name: axis.opt for name, axis in ranges.items()}
+    if not (failure := trial(usual)):
+        return usual
+    tried = [usual]
+    for unit in (2, 4, 8, 16, 32, 64, 2**31):
+        rounded = {name: min(-(-size // unit) * unit, ranges[name].max) for name, size in usual.items()}
+        sizes = usual | {
+            name: size for name, size in rounded.items() if ranges[name].holds(size) and not given[name].opt
+        }
+        if sizes not in tried and not trial(sizes):
+            return sizes
+        tried.append(sizes)
+    raise failure
+
+
+def _narrow_axis(
+    name: str, axis: AxisRange, given: AxisConfig, failure_at: Callable[[int], EnginesmithError | None]
+) -> AxisRange:
+    found = axis.in_steps(_step(axis, failure_at))
+    for end in ("min", "max"):
+        good, bad = found.opt, getattr(found, end)
+        if good != bad and failure_at(bad):
+            while abs(good - bad) > found.step:
+                middle = good + (bad - good) // found.step // 2 * found.step
+                good, bad = (good, middle) if failure_at(middle) else (middle, bad)
+            found = found._replace(**{end: good})
+    for key, limit in (("step", "in steps of"), ("min", "down to"), ("max", "up to")):
+        wrote, runs = getattr(given, key), getattr(found, key)
+        if wrote in (None, runs):
+            continue
+        left_out = sorted((size for size in axis.sizes if not found.holds(size)), key=lambda size: abs(size - axis.opt))
+        failure = next(filter(None, map(failure_at, left_out if key == "step" else [wrote, *left_out])))
+        cause = str(failure).rpartition("\n")[0]
+        steps = f" in steps of {found.step}" if found.step > 1 and key != "step" else ""
+        raise type(failure)(
+            f"axes.{name}.{key} is {wrote}, but the model only runs {limit} {runs}{steps}: {cause}\n"
+            f"Set axes.{name}.{key} to {runs}."
+        )
+    return found
+
+
+def _step(axis: AxisRange, failure_at: Callable[[int], EnginesmithError | None]) -> int:
+    """The least step for which the model runs at the next few sizes on one side of the usual one."""
+    for step in range(axis.step, max(axis.max - axis.opt, axis.opt - axis.min) + 1, axis.step):
+        if step <= _LARGEST_STEP * axis.step or axis.opt % step == 0:
+            sides = range(axis.opt - step, axis.min - 1, -step), range(axis.opt + step, axis.max + 1, step)
+            # A side that is cut short by the range's end shows too little, unless the other is as short.
+            longest = max(len(side[:4]) for side in sides)
+            if any(len(side) >= longest and not any(map(failure_at, side[:4])) for side in sides):
+                return step
+    return axis.step
 
 
 def sample_sizes(ranges: Mapping[str, AxisRange]) -> list[Sizes]:
     """The usual sizes first; then odd sizes on either side, both ends, and the size after the least.
 
+    Of the sizes between the ends, one that is near another is left out, unless no other is odd, or none even.
     With several axes, each also stands at one end while the rest stand at the other, which tells them apart.
     """
-    picks: list[Callable[[AxisRange], int]] = [
-        lambda axis: axis.opt,
-        lambda axis: _odd_between(axis.min, axis.opt),
-        lambda axis: _odd_between(axis.opt, axis.max),
-        lambda axis: axis.min,
-        lambda axis: min(axis.min + 1, axis.max),
-        lambda axis: axis.max,
-    ]
-    plan = [{name: pick(axis) for name, axis in ranges.items()} for pick in picks]
-    least, most = plan[3], plan[5]
+
+    def pick(size_of: Callable[[AxisRange], int]) -> Sizes:
+        return {name: size_of(axis) for name, axis in ranges.items()}
+
+    def adds_nothing(sizes: Sizes, others: list[Sizes]) -> bool:
+        near = (
+            all(abs(size - other[name]) < _NEAR * max(size, other[name], 1) for name, size in sizes.items())
+            for other in others
+        )
+        return any(near) and all(
+            any((sizes[name] - other[name]) // axis.step % 2 == 0 for other in others) for name, axis in ranges.items()
+        )
+
+    usual, least, most = pick(lambda axis: axis.opt), pick(lambda axis: axis.min), pick(lambda axis: axis.max)
+    below = pick(lambda axis: _odd_between(axis.min, axis.opt, axis.step))
+    above = pick(lambda axis: _odd_between(axis.opt, axis.max, axis.step))
+    second = pick(lambda axis: min(axis.min + axis.step, axis.max))
+    kept = [usual, least, most]
+    for sizes in (above, below, second):
+        if not adds_nothing(sizes, kept):
+            kept.append(sizes)
+    plan = [sizes for sizes in (usual, below, above, least, second, most) if sizes in kept]
     for name, axis in ranges.items():
         plan += [least | {name: axis.max}, most | {name: axis.min}]
     distinct = [sizes for index, sizes in enumerate(plan) if sizes not in plan[:index]]
-    return distinct + [plan[0]] * (_LEAST_SAMPLES - len(distinct))
+    return distinct + [usual] * (_LEAST_SAMPLES - len(distinct))
 
 
-def _odd_between(low: int, high: int) -> int:
-    return min((low + (high - low) * 2 // 5) | 1, high)
+def _odd_between(low: int, high: int, step: int) -> int:
+    """A size that holds an odd number of steps."""
+    size = low + (high - low) // step * 2 // 5 * step
+    return min(size if size // step % 2 else size + step, high)
 
 
 def _notice(name: str, before: AxisRange, after: AxisRange) -> None:
-    if after != before:
+    if not all(map(after.holds, before.sizes[:2])) or after.max < before.max:
         logger.warning("%s: the default range %s is narrowed to %s, which the model supports", name, before, after)

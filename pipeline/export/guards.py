@@ -138,8 +138,7 @@ class _Condition:
         return iter(sorted(tuple(row[place] for place in places) for row in rows))
 
     def _product(self, axes: Sequence[str]) -> Iterator[Point]:
-        ranges = [self.domain.ranges[axis] for axis in axes]
-        sizes = [range(axis.min, axis.max + 1, axis.step) for axis in ranges]
+        sizes = [self.domain.ranges[axis].sizes for axis in axes]
         if math.prod(map(len, sizes)) <= _MOST_POINTS:
             return itertools.product(*sizes)
         share = int(_MOST_POINTS ** (1 / len(sizes))) // 2
@@ -217,9 +216,23 @@ def _refusal(
     elif len(guard.axes) == 1 and (failing[-1] < holding[0] or holding[-1] < failing[0]):
         edge = min(failing[-1], holding[-1])[0]
         fault = f"it behaves differently above {edge}"
-        setting = f"Set axes.{axis}.max to {edge}" if usual <= edge else f"Set axes.{axis}.min to {edge + 1}"
+        above = edge + domain.ranges[axis].step
+        setting = f"Set axes.{axis}.max to {edge}" if usual <= edge else f"Set axes.{axis}.min to {above}"
+    elif len(guard.axes) == 1 and (steps := _in_steps(domain.ranges[axis], failing, holding)):
+        setting = f"Set axes.{axis} to {{min: {steps.min}, opt: {steps.opt}, max: {steps.max}, step: {steps.step}}}"
     if not setting or axis in domain.derived:
         setting = "Narrow the range under `axes`"
     spans = " and ".join(f"{each} {domain.ranges[each]}" for each in guard.axes)
     where = format_frame(branch) if branch else f"an operation of torch needs {guard.in_words}"
     return StageError(f"{name} cannot be exported for {spans}: {fault}.\n  {where}\n{setting}, or {code}.")
+
+
+def _in_steps(axis: AxisRange, *sides: Sequence[Point]) -> AxisRange | None:
+    """The range of the sizes on one side of a branch, if they lie at even steps over the whole axis."""
+    for side in sorted(sides, key=lambda side: (axis.opt,) not in side):
+        sizes = [size for (size,) in side]
+        if len(sizes) > 1:
+            opt = min(sizes, key=lambda size: abs(size - axis.opt))
+            if list((steps := axis._replace(opt=opt).in_steps(sizes[1] - sizes[0])).sizes) == sizes:
+                return steps
+    return None

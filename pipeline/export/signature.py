@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from pipeline.contract.metadata import RESERVED_KEYS
@@ -50,19 +52,26 @@ class AxisTable:
         base = f"{component.replace('.', '_')}_{follows[0] if follows and len(set(track)) > 1 else 'len'}"
         names = (base + (f"_{number}" if number > 1 else "") for number in range(1, len(self.ranges) + 2))
         name = next(name for name in names if name not in self.ranges and name not in RESERVED_KEYS)
-        if min(sizes) < 1:
-            raise InputError(f"{component} gets an empty tensor at the least sizes. Raise `min` under `axes`.")
-        step = _step(self.sampled[follows[0]], track) if follows else 1
+        if max(track[0]) < 1:
+            raise InputError(f"{component} gets an empty tensor at the usual sizes. Raise `opt` under `axes`.")
+        step = _step(self.sampled[follows[0]], self.ranges[follows[0]].step, track) if follows else 1
         self.ranges[name] = AxisRange(min(sizes), max(track[0]), max(sizes), step)
         self._derived[name] = track
         return name
 
 
-def _step(axis: Track, track: Track) -> int:
+def _step(axis: Track, axis_step: int, track: Track) -> int:
     """What the sizes of a dimension that follows an axis are apart. One too large would refuse sound calls."""
     sizes = {size for each in track for size in each}
     at = {own: each for (own,), each in zip(axis, track, strict=True)}
-    if any(at.get(own + 1, each) != each for own, each in at.items()):
+    slopes = {
+        Fraction((size - other) * axis_step, low - high)
+        for (low, lows), (high, highs) in itertools.combinations(at.items(), 2)
+        for size, other in itertools.product(lows, highs)
+    }
+    if len(at) > 2 and len(slopes) == 1 and (slope := slopes.pop()).denominator == 1:
+        return abs(int(slope))
+    if any(at.get(own + axis_step, each) != each for own, each in at.items()):
         return math.gcd(*(size - min(sizes) for size in sizes)) if len(sizes) > 2 else 1
     # No sample shows a single step, as for a padded length. A common factor counts unless chance explains it.
     factor = math.gcd(*sizes)

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Axis:
-    """A size that `sample` takes: its usual value, and the least and most that the model supports, if known."""
+    """A size that `sample` takes: its usual value, and the least, the most and the step that the model supports."""
 
     opt: int
     min: int | None = None
     max: int | None = None
+    #: The model takes only sizes that lie whole steps from `opt`.
+    step: int = 1
 
 
 @dataclass(frozen=True)

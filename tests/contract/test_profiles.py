@@ -36,7 +36,7 @@ def test_metadata_that_validates_gives_an_ordered_profile(key, value):
         assert "export_metadata.json" in str(error)
     else:
         (least,), (usual,), (most,) = derive_profile(metadata, [TensorSpec("x", "int64", ("a",))])["x"].values()
-        assert 1 <= least <= usual <= most
+        assert 0 <= least <= usual <= most
 
 
 @pytest.mark.parametrize("axis", ["seq_len", "sequence_length"])

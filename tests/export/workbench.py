@@ -112,7 +112,7 @@ def assert_exports(folder, model, sample=rows, axes=LENGTH, **settings):
     exported = run_module(folder, model, sample, axes, **settings)
     usual = {name: axis["opt"] for name, axis in axes.items()}
     for name, axis in axes.items():
-        for size in range(axis["min"], axis["max"] + 1):
+        for size in range(axis["min"], axis["max"] + 1, axis.get("step", 1)):
             exported.assert_matches(**usual | {name: size})
     return exported
 
