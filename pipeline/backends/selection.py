@@ -46,7 +46,7 @@ def fingerprint_of(backend: Backend) -> dict[str, Any]:
     target = dataclasses.asdict(backend.target)
     name, version = target.pop("backend"), target.pop("version")
     package = plugins.package_of(plugins.find("backend", name))
-    return {"backend": name, "backend version": [version, package], "target": target, **backend.fingerprint()}
+    return {"backend": [name, package], "backend version": version, "target": target, **backend.fingerprint()}
 
 
 def _class_of(name: str) -> type[Backend]:

@@ -44,8 +44,9 @@ class TensorRTBackend(Backend):
     def fingerprint(self) -> Mapping[str, Any]:
         # TensorRT picks its kernels by timing them on the device. The timing cache only saves it that time.
         device = gpu.find_gpu() if self.builds_on_gpu else None
+        libraries = [installation.cuda_of(self.target.backend), tools.version("polygraphy")]
         return {
-            "backend's libraries": [installation.cuda_of(self.target.backend), tools.version("polygraphy")],
+            "backend version": [self.target.version, *libraries],
             "GPU": device and dataclasses.asdict(device),
             "workspace size": self.options.workspace_mb,
         }
