@@ -40,7 +40,7 @@ def test_every_library_that_the_source_imports_is_declared():
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"pipeline"}
-    spelled = {"PIL": "pillow", "google": "protobuf", "yaml": "pyyaml"}
+    spelled = {"PIL": "pillow", "google": "protobuf", "ruamel": "ruamel-yaml"}
     imported = {spelled.get(name, canonicalize_name(name)) for name in modules}
     # lerobot brings the two that read its datasets.
     assert imported - set(requirements(".", "ray", "gr00t")) == {"av", "pyarrow"}

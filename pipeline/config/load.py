@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from pipeline.config import document
-from pipeline.config.document import KeyPath
+from pipeline.config.document import Document, KeyPath
 from pipeline.config.schema import Config
 from pipeline.contract.documents import decode, read_limited
 from pipeline.errors import InputError, nearest
@@ -25,8 +25,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | None,
-    overrides: Mapping[str, Any] | None = None,
+    source: str | os.PathLike[str] | Mapping[str, object] | None,
+    overrides: Mapping[str, object] | None = None,
     cwd: Path | None = None,
 ) -> tuple[Config, Path]:
     """The config, with every path absolute, and the folder that its modules are imported from.
@@ -34,12 +34,11 @@ def load_config(
     `overrides` maps dotted keys to values. Paths in a file count from its folder; the others from the working one.
     """
     root = cwd = cwd or Path.cwd()
-    name, data = "the config", _plain(source) if isinstance(source, Mapping) else {}
-    lines: dict[KeyPath, int] = {}
+    name, parsed = "the config", Document(source or {})
     if isinstance(source, str | os.PathLike):
         path = _on_disk(cwd, os.fspath(source))
-        parsed = _read(path)
-        root, name, lines, data = path.parent, os.fspath(source), parsed.lines, parsed.data
+        root, name, parsed = path.parent, os.fspath(source), _read(path)
+    data = _plain(parsed.data)
     _resolve_paths(data, root)
     overridden = []
     for dotted, value in (overrides or {}).items():
@@ -52,11 +51,11 @@ def load_config(
     try:
         return Config.model_validate(data), root
     except ValidationError as error:
-        faults = (_explain(fault, name, lines, overridden) for fault in error.errors()[:10])
+        faults = (_explain(fault, name, parsed, overridden) for fault in error.errors()[:10])
         raise InputError("\n".join(faults)) from error
 
 
-def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+def parse_settings(settings: Iterable[str]) -> dict[str, object]:
     """Overrides from `KEY=VALUE` texts, each value being YAML."""
     overrides = {}
     for setting in settings:
@@ -70,7 +69,7 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _read(path: Path) -> document.Document:
+def _read(path: Path) -> Document:
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a config file. To build a model's folder, pass it with --model.")
     try:
@@ -141,13 +140,12 @@ def _on_disk(root: Path, text: str) -> Path:
     return next((path for path in paths if os.path.lexists(path)), paths[0])
 
 
-def _explain(fault: Any, name: str, lines: Mapping[KeyPath, int], overridden: list[tuple[str, ...]]) -> str:
-    path: KeyPath = fault["loc"]
-    if path == ("precision", "default") and path not in lines:
+def _explain(fault: Mapping[str, Any], name: str, parsed: Document, overridden: list[tuple[str, ...]]) -> str:
+    path, found = fault["loc"], parsed.lines(fault["loc"])
+    if path == ("precision", "default") and len(found) < 2:
         path = ("precision",)
-    line = next((lines[path[:n]] for n in range(len(path), 0, -1) if path[:n] in lines), None)
     from_flag = any(path[: len(keys)] == keys[: len(path)] for keys in overridden)
-    place = "the command line" if from_flag else f"{name}, line {line}" if line else name
+    place = "the command line" if from_flag else f"{name}, line {found[-1]}" if found else name
     dotted = ".".join(map(str, path))
     if fault["type"] == "extra_forbidden":
         known = _keys_at(path[:-1])
@@ -160,14 +158,14 @@ def _explain(fault: Any, name: str, lines: Mapping[KeyPath, int], overridden: li
 
 
 def _keys_at(path: KeyPath) -> list[str]:
-    section: Any = Config
-    for key in path:
+    section: type[BaseModel] = Config
+    for key in map(str, path):
         if key in section.model_fields:
             section = _section_in(section.model_fields[key].annotation) or section
     return list(section.model_fields)
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def _section_in(annotation: object) -> type[BaseModel] | None:
     for candidate in (annotation, *typing.get_args(annotation)):
         if typing.get_origin(candidate) is None and isinstance(candidate, type) and issubclass(candidate, BaseModel):
             return candidate

@@ -75,6 +75,29 @@ def test_a_setting_extends_a_short_form(load):
     assert (config.axes["seq_len"].opt, config.axes["seq_len"].max) == (8, 99)
 
 
+@pytest.mark.parametrize("directive", ["", "%YAML 1.0\n---\n", "%YAML 1.2\n---\n"])
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("[yes, No, ON, off, y, n, yEs, ~, '']", [True, False, True, False, "y", "n", "yEs", None, ""]),
+        ("[010, 09, -010, 1_000, 0x1F, 0b11, 0o7, 1:30]", [10, 9, -8, 1000, 31, 3, "0o7", "1:30"]),
+        ("[1e-3, .5e3, 1., -.inf, 2024-01-01, !!str 1, !!float 1]", [1e-3, 500.0, 1.0, -1e999, "2024-01-01", "1", 1.0]),
+        ("{on: 1, 2: 3, null: 4}", {"on": 1, "2": 3, "null": 4}),
+        ("{a:[1, 2], b:{c: d:e}, f:, g:}", {"a": [1, 2], "b": {"c": "d:e"}, "f": None, "g": None}),
+        ("[&a {x: 1}, {<<: *a, <<: [{x: 2, y: 2}], z: 3}]", [{"x": 1}, {"x": 1, "y": 2, "z": 3}]),
+        ("\u2028    a: 1\x85    b: 2", {"a": 1, "b": 2}),
+    ],
+)
+def test_yaml_means_what_it_did_in_the_first_release(load, directive, text, meaning):
+    found = load(f"{directive}model:\n args:\n  value: {text}").model.args["value"]
+    assert json.dumps(found, sort_keys=True) == json.dumps(meaning, sort_keys=True)
+
+
+def test_a_fault_behind_an_alias_is_named_where_it_is_written(load):
+    with pytest.raises(InputError, match=r"line 3: unknown key 'axes\.b\.maxi'"):
+        load("axes:\n  a: &a\n    maxi: 4\n  b:\n    <<: *a\n")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
