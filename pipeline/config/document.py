@@ -9,7 +9,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
@@ -19,9 +19,6 @@ from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tag import Tag
 from ruamel.yaml.tokens import ScalarToken
-
-if TYPE_CHECKING:
-    from ruamel.yaml.compat import VersionType
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -91,7 +88,9 @@ class _Scanner(Scanner):
 
 
 class _Yaml(YAML):
-    version: VersionType = None  # A %YAML line changes nothing.
+    """Takes no notice of a `%YAML` line."""
+
+    version = None  # type: ignore[override]
 
 
 def parse(text: str) -> Document:
