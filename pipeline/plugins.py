@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import logging
 import re
+from collections.abc import Iterator
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pipeline.errors import InputError, nearest, summary
+
+logger = logging.getLogger(__name__)
 
 _PROJECT = Path(__file__).parent.parent / "pyproject.toml"
 
@@ -52,6 +57,18 @@ def load(kind: str, name: str) -> Any:
         raise InputError(
             f"the {kind} '{name}' cannot be imported from {entry.value}: {summary(error)}\nReinstall its package."
         ) from error
+
+
+def modules(kind: str) -> Iterator[tuple[str, ModuleType]]:
+    """Import, one by one, the entry points that name a module. A broken package does not stop the use of the others."""
+    for name, entry in registered(kind).items():
+        if entry.attr is None:
+            try:
+                module = load(kind, name)
+            except InputError as error:
+                logger.warning("%s; it is passed over", str(error).partition("\n")[0])
+            else:
+                yield name, module
 
 
 @functools.cache

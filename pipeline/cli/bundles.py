@@ -8,6 +8,7 @@ import click
 
 from pipeline.cli import tables, terminal
 from pipeline.contract.bundle import Contents
+from pipeline.contract.metadata import recipe_of
 from pipeline.contract.profiles import axis_ranges
 from pipeline.runtime.contents import open_bundle, open_contents
 
@@ -95,7 +96,7 @@ def _description(contents: Contents) -> list[str]:
     assert manifest is not None
     provenance: dict[str, Any] = {
         "backend": tables.target_words(manifest),
-        "recipe": metadata.get("recipe", "gr00t"),
+        "recipe": recipe_of(metadata),
         "model": " ".join(map(str, metadata.get("model_source", {}).values())),
         "model digest": manifest.model_digest,
         "batch size": metadata["batch_size"],

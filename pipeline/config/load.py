@@ -14,12 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.config import document
 from pipeline.config.document import Document, KeyPath
-from pipeline.config.schema import Config
+from pipeline.config.schema import FILE_KEYS, HUB_KEYS, Config
 from pipeline.contract.documents import decode, read_limited
 from pipeline.errors import InputError, nearest
 
-_FILE_KEYS = (("model", "weights"), ("tensorrt", "timing_cache"), ("gr00t", "dataset_path"))
-_HUB_KEYS = (("model", "path"), ("gr00t", "backbone"))
 _CODE_KEYS = (("model", "factory"), ("model", "sample"))
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -113,7 +111,7 @@ def _assign(data: dict[str, Any], keys: tuple[str, ...], value: Any) -> None:
 def _resolve_paths(data: dict[str, Any], root: Path) -> None:
     if isinstance(data.get("model"), str):
         data["model"] = {"path": data["model"]}
-    for section, key in (*_FILE_KEYS, *_HUB_KEYS, *_CODE_KEYS):
+    for section, key in (*FILE_KEYS, *HUB_KEYS, *_CODE_KEYS):
         text = data[section].get(key) if isinstance(data.get(section), dict) else None
         if not (isinstance(text, str) and text.strip()):
             continue
@@ -122,7 +120,7 @@ def _resolve_paths(data: dict[str, Any], root: Path) -> None:
             place, _, function = text.rpartition(":")
             if place.lower().endswith(".py"):
                 text = f"{_on_disk(root, place)}:{function}"
-        elif (section, key) in _FILE_KEYS or not _HUB_ID.fullmatch(text) or _is_local(_on_disk(root, text), text):
+        elif (section, key) in FILE_KEYS or not _HUB_ID.fullmatch(text) or _is_local(_on_disk(root, text), text):
             text = str(_on_disk(root, text))
         data[section][key] = text
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -25,6 +25,9 @@ GPU_ARCHITECTURES = {
     "H200": "sm90",
     "B200": "sm100",
 }
+#: The keys that hold a path, and those that hold a path or a hub id.
+FILE_KEYS = (("model", "weights"), ("tensorrt", "timing_cache"), ("gr00t", "dataset_path"))
+HUB_KEYS = (("model", "path"), ("gr00t", "backbone"))
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "tensorrt_rtx": "tensorrt-rtx"}
 
 
@@ -156,7 +159,16 @@ class LimitsConfig(Section):
     seconds: Positive = 4 * 3600.0
 
 
-class Gr00tConfig(Section):
+class RecipeSection(Section):
+    """The settings of the recipe that the section is named after."""
+
+    #: The keys that the export bakes in, and that the metadata records under the same names.
+    BAKED_IN: ClassVar[tuple[str, ...]] = ()
+
+
+class Gr00tConfig(RecipeSection):
+    BAKED_IN = ("export_mode",)
+
     dataset_path: Text | None = None
     embodiment_tag: Text | None = None
     export_mode: Annotated[Literal["full_pipeline", "action_head", "dit_only"], Word] = "full_pipeline"
@@ -210,6 +222,9 @@ class Config(Section):
     benchmark: BenchmarkConfig = Field(default_factory=BenchmarkConfig)
     matrix: MatrixConfig = Field(default_factory=MatrixConfig)
     ray: RayConfig = Field(default_factory=RayConfig)
+
+    def recipe_sections(self) -> dict[str, RecipeSection]:
+        return {name: section for name, section in self if isinstance(section, RecipeSection)}
 
     @field_validator("model", mode="before")
     @classmethod

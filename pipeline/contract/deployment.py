@@ -12,6 +12,9 @@ from pipeline.contract.metadata import METADATA_FILE, load_export_metadata
 
 logger = logging.getLogger(__name__)
 
+#: Metadata that a deployment holds its policy and its cameras against.
+BINDING_KEYS = ("batch_size", "action_horizon", "vit_grid_thw", "embodiment_tag", "export_mode", "wiring")
+
 
 def assert_engine_matches_policy(
     policy: Any, engine_path: str | os.PathLike[str], *, source: str = "engine setup"

@@ -33,8 +33,13 @@ RESERVED_KEYS = frozenset(
 ) | frozenset(("axis_steps", "model_digest", "definition_digest", "model_source", "tools", "verify"))
 
 
+def recipe_of(metadata: Mapping[str, Any]) -> str:
+    """NVIDIA's script names no recipe."""
+    return "gr00t" if metadata.get("recipe") is None else metadata["recipe"]
+
+
 def is_gr00t(metadata: Mapping[str, Any]) -> bool:
-    return metadata.get("recipe") in (None, "gr00t")
+    return recipe_of(metadata) == "gr00t"
 
 
 def key_of_axis(metadata: Mapping[str, Any], axis: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import operator
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from typing import Any
 
 from pipeline.errors import EnginesmithError, InputError, nearest, summary
 from pipeline.export.capture import blame
+from pipeline.export.subject import Axis
+from pipeline.recipes.source import Source
 
 
 def resolve(key: str, reference: str) -> Callable[..., Any]:
@@ -44,6 +47,25 @@ def call_factory(reference: str, *args: Any, **kwargs: Any) -> Any:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"model.factory fails: {summary(error)}{blame(error)}\nCheck it, and model.args.") from error
+
+
+def axes_of_sample(sample: Callable[..., Any], source: Source) -> dict[str, Axis]:
+    """The config's axes, held against what a user's sample function takes."""
+    written = source.config.axes
+    parameters = list(inspect.signature(sample).parameters.values())[1:]
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    for name in written:
+        if name not in named and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            raise InputError(f"the config has axes.{name}, but sample takes no '{name}'.{nearest(name, named)}")
+    for name, parameter in named.items():
+        if name not in written and parameter.default is parameter.empty:
+            raise InputError(f"sample takes '{name}', but the config has no such axis.\nAdd `axes: {{{name}: 128}}`.")
+    axes = {}
+    for name, axis in written.items():
+        if not (axis.opt or axis.max):
+            raise InputError(f"axes.{name} has no size.\nGive its usual size as `opt`, or at least its `max`.")
+        axes[name] = Axis(axis.opt or ((axis.min or 1) + (axis.max or 1) + 1) // 2)
+    return axes
 
 
 def _from_file(path: Path) -> ModuleType:

@@ -3,93 +3,72 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
-import importlib.metadata
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
+from pipeline import plugins
 from pipeline.config import Config
-from pipeline.errors import InputError, nearest, summary
+from pipeline.errors import InputError
 from pipeline.export.subject import Subject
-from pipeline.recipes import checkpoints, hub
-from pipeline.recipes.gr00t import locate as gr00t
-from pipeline.recipes.huggingface import locate as huggingface
+from pipeline.recipes import hub
 from pipeline.recipes.source import Source
-
-ENTRY_POINTS = "enginesmith.recipes"
-_LOADERS = {
-    "torch": "pipeline.recipes.factory",
-    "huggingface": "pipeline.recipes.huggingface.load",
-    "gr00t": "pipeline.recipes.gr00t.load",
-}
 
 
 def locate(config: Config, root: Path) -> Source:
-    """Resolve the config's model, downloading it if need be."""
+    """Resolve the config's model, downloading it if need be. Its modules are imported from `root`.
+
+    Raises `InputError` if there is no model or no recipe, or if the recipe refuses the settings or the files.
+    """
     model = config.model
     if model is None or not (model.path or model.factory or model.recipe):
         raise InputError(
             "no model was given.\nPass --model with a folder or a hub id, or a config that sets model.path or "
             "model.factory. `enginesmith init` writes one."
         )
-    if model.recipe and model.recipe not in _LOADERS and model.recipe not in (known := recipe_names()):
-        raise InputError(
-            f"there is no recipe '{model.recipe}'.{nearest(model.recipe, known)} Choose from {', '.join(known)}."
-        )
+    if model.recipe:
+        plugins.find("recipe", model.recipe)
     for key, reference in (("factory", model.factory), ("sample", model.sample)):
         _assert_reference(key, reference)
-    is_demo = model.path == gr00t.DEMO
-    folder, origin = hub.resolve(model.path, model.revision) if model.path and not is_demo else (None, {})
-    recipe = model.recipe or ("gr00t" if is_demo else _recipe_of(folder))
-    loading = Config.model_construct(
-        model=model, components=config.components, axes=config.axes, seed=config.seed, gr00t=config.gr00t
-    )
-    source = Source(recipe, folder, loading, root, origin=origin)
-    if source.recipe == "gr00t":
-        return gr00t.locate(source)
-    if settings := sorted(config.gr00t.model_fields_set):
+    recipes = dict(plugins.modules("recipe"))
+    claims = [name for name, recipe in recipes.items() if model.path in getattr(recipe, "MODELS", ())]
+    folder, origin = hub.resolve(model.path, model.revision) if model.path and not claims else (None, {})
+    if folder and not model.recipe:
+        claims = [name for name, each in recipes.items() if hasattr(each, "recognizes") and each.recognizes(folder)]
+    if len(claims) > 1 and not model.recipe:
         raise InputError(
-            f"gr00t.{settings[0]} is set, but the model is no GR00T policy: its recipe is {recipe}.\n"
-            "Remove that setting or flag, or give a GR00T N1.7 checkpoint."
+            f"the recipes {' and '.join(claims)} each take {model.path} for their own.\nChoose with model.recipe."
         )
-    if source.recipe == "huggingface":
-        return huggingface.locate(source)
-    if source.recipe == "torch":
-        return _locate_factory(source)
-    return source
-
-
-def recipe_names() -> list[str]:
-    return [*_LOADERS, *sorted(importlib.metadata.entry_points(group=ENTRY_POINTS).names - set(_LOADERS))]
-
-
-def loader(recipe: str) -> Callable[[Source], Subject]:
-    if recipe in _LOADERS:
-        return importlib.import_module(_LOADERS[recipe]).load
-    try:
-        return importlib.metadata.entry_points(group=ENTRY_POINTS)[recipe].load()
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"the recipe '{recipe}' cannot be imported: {summary(error)}\nReinstall its package."
-        ) from error
-
-
-def _recipe_of(folder: Path | None) -> str:
-    if folder is None:
-        return "torch"
-    return "gr00t" if gr00t.is_gr00t(folder) else "huggingface"
-
-
-def _locate_factory(source: Source) -> Source:
-    for key, meaning in (("factory", "returns the nn.Module"), ("sample", "returns its keyword inputs")):
-        if not getattr(source.model, key):
+    name = model.recipe or next(iter(claims), "huggingface" if folder else "torch")
+    sections = config.recipe_sections()
+    for owner, section in sections.items():
+        if owner != name and section.model_fields_set:
             raise InputError(
-                f"the config lacks model.{key}.\nSet it to FILE.py:FUNCTION, for a function that {meaning}."
+                f"{owner}.{min(section.model_fields_set)} is set, but the model's recipe is {name}.\n"
+                f"Remove that setting or flag, or give a checkpoint of the recipe {owner}."
             )
-    if not source.model.weights:
+    kept = {key: getattr(config, key) for key in ("model", "components", "axes", "seed", *sections)}
+    source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
+    if plugins.find("recipe", name).attr is None and hasattr(recipe := plugins.load("recipe", name), "locate"):
+        source = recipe.locate(source)
+    return _with_recipe_code(source)
+
+
+def loader(name: str) -> Callable[[Source], Subject]:
+    """A recipe's `load`. Its entry point names that function, or the module that has it."""
+    recipe = plugins.load("recipe", name)
+    return recipe if plugins.find("recipe", name).attr else recipe.load
+
+
+def _with_recipe_code(source: Source) -> Source:
+    """A package that is being worked on changes without a new version."""
+    entry = plugins.find("recipe", source.recipe)
+    spec = None if plugins.is_built_in(entry) else importlib.util.find_spec(entry.module.partition(".")[0])
+    if spec is None:
         return source
-    weights = Path(source.model.weights)
-    return dataclasses.replace(source, files={"weights": checkpoints.weight_files(weights)}, complete=True)
+    code = [path for folder in spec.submodule_search_locations or () for path in sorted(Path(folder).rglob("*.py"))]
+    code = [path for path in code or [Path(spec.origin or "")] if path.is_file()]
+    return dataclasses.replace(source, files={**source.files, "recipe's code": code})
 
 
 def _assert_reference(key: str, reference: str | None) -> None:

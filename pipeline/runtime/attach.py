@@ -11,9 +11,9 @@ import torch
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.errors import InputError
-from pipeline.wiring import gr00t, structure
+from pipeline.wiring import structure
 from pipeline.wiring.calls import Call
-from pipeline.wiring.routes import route
+from pipeline.wiring.routes import find_wiring
 
 Run = Callable[[Mapping[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
@@ -30,17 +30,19 @@ def attached(
             "this bundle does not record how its model calls it, because another tool exported its graphs.\n"
             "Call its components with `run`, or export the model with enginesmith."
         )
-    checks: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if metadata["wiring"].get("kind") == "gr00t":
-        model = gr00t.model_of(model)
-        checks = gr00t.checked(model, metadata, has_vit="vit" in components)
+    wiring = find_wiring(metadata["wiring"].get("kind"))
+    if hasattr(wiring, "model_of"):
+        model = wiring.model_of(model)
     elif not isinstance(model, torch.nn.Module):
         raise InputError(
             f"attach takes a torch.nn.Module, not a {type(model).__name__}.\n"
             "Give the model that the bundle was built from."
         )
     calls = {name: _stand_in(spec, runs[name], model) for name, spec in components.items()}
-    with route(model, metadata["wiring"], calls), checks:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(wiring.route(model, metadata["wiring"], calls))
+        if hasattr(wiring, "checked"):
+            stack.enter_context(wiring.checked(model, metadata, list(components)))
         yield
 
 

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.contract.bundle import Contents
+from pipeline.contract.deployment import BINDING_KEYS
 from pipeline.contract.manifest import Manifest, Target
 from pipeline.contract.metadata import RESERVED_KEYS, key_of_axis
 from pipeline.contract.profiles import AxisRange, axis_ranges
 from pipeline.contract.tensors import TensorSpec, format_shape
-
-#: Metadata that a deployment holds its policy and its cameras against.
-_BINDING_KEYS = ("batch_size", "action_horizon", "vit_grid_thw", "embodiment_tag", "export_mode", "wiring")
 
 Dimension = int | str
 Ranges = Mapping[str, AxisRange]
@@ -74,9 +72,9 @@ def _bundle(old: Contents, new: Contents) -> Iterator[Finding]:
         for spec in each.components.values()
         for axis in axis_ranges(each.metadata, spec.inputs)
     }
-    told_elsewhere = axes | RESERVED_KEYS - {*_BINDING_KEYS, "recipe", "model_source", "verify"}
+    told_elsewhere = axes | RESERVED_KEYS - {*BINDING_KEYS, "recipe", "model_source", "verify"}
     for key in sorted({*old.metadata, *new.metadata} - told_elsewhere):
-        breaking = key in _BINDING_KEYS and key in old.metadata and not _kept(old.metadata[key], new.metadata.get(key))
+        breaking = key in BINDING_KEYS and key in old.metadata and not _kept(old.metadata[key], new.metadata.get(key))
         yield from _differ("metadata", key, old.metadata.get(key), new.metadata.get(key), breaking)
 
 

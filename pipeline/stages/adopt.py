@@ -67,8 +67,9 @@ def assert_settings_agree(export: Export, config: Config) -> None:
     metadata, specs = export.metadata, {graph.spec.name: graph.spec for graph in export.graphs}
     pairs: list[tuple[str, Any, Any]] = [("batch_size", config.batch_size, metadata["batch_size"])]
     pairs.append(("components", config.components or None, list(specs)))
-    if "export_mode" in config.gr00t.model_fields_set and "export_mode" in metadata:
-        pairs.append(("gr00t.export_mode", config.gr00t.export_mode, metadata["export_mode"]))
+    for recipe, section in config.recipe_sections().items():
+        baked_in = [key for key in section.BAKED_IN if key in section.model_fields_set and key in metadata]
+        pairs += [(f"{recipe}.{key}", getattr(section, key), metadata[key]) for key in baked_in]
     for name, precision in config.precision.items():
         baked = (
             metadata["precision"] if name == "default" else getattr(specs.get(name), "precision", "no such component")

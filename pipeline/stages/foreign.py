@@ -1,10 +1,9 @@
-"""An `onnx/` folder that NVIDIA's GR00T script exported. It has no list of components, digests or samples."""
+"""An `onnx/` folder that another tool exported. It has no list of components, digests or samples."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import dump_json, is_lfs_pointer
 from pipeline.contract.files import Span, assert_plain_name, is_os_junk
-from pipeline.contract.metadata import EXPORT_METADATA_SCHEMA_VERSION, METADATA_FILE
+from pipeline.contract.foreign import component_name, default_metadata, engine_name
+from pipeline.contract.metadata import METADATA_FILE
 from pipeline.contract.tensors import DTYPE_OF_PRECISION, DTYPES
 from pipeline.errors import InputError, listing
 from pipeline.stages.graph import Graph
@@ -20,16 +20,6 @@ from pipeline.stages.stamp import Export, store_bytes
 from pipeline.steps import Job, Step, data_of
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
-
-#: The sizes that NVIDIA's builder assumes for an export that has no metadata.
-_DEFAULT_HINTS = {
-    "sa_seq_len": 51,
-    "vl_seq_len": 280,
-    "llm_seq_len": 280,
-    "num_patches": 256,
-    "num_merged_patches": 64,
-    "num_vis_tokens": 64,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +34,7 @@ def read_steps(folder: Path, digests: Digests) -> list[Step[Graph]]:
     paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx" and not is_os_junk(path.name)]
     if not paths:
         raise InputError(f"{folder} holds no .onnx file.\nCopy the whole exported folder, or add export to --steps.")
-    names = [re.sub(r"_(fp32|fp16|bf16)$", "", path.stem) for path in paths]
+    names = [component_name(path.stem) for path in paths]
     if twice := [path.name for path, name in zip(paths, names, strict=True) if names.count(name) > 1]:
         raise InputError(f"{folder} holds several graphs of one component: {listing(twice)}.\nKeep the current one.")
     return [_read_step(name, Stored(path, digests.of(path)), digests) for name, path in zip(names, paths, strict=True)]
@@ -85,26 +75,10 @@ def with_tf32(graph: Graph, chosen: Mapping[str, str]) -> Graph:
 def export_of(
     folder: Path, metadata: Mapping[str, Any] | None, graphs: Sequence[Graph], digests: Digests, scratch: Path
 ) -> Export:
-    """Without `metadata`, default hints stand in for it, corrected by whatever the graphs themselves fix."""
+    """Without `metadata`, default hints stand in for it."""
     if metadata is not None:
         return Export(metadata, Stored(folder / METADATA_FILE, digests.of(folder / METADATA_FILE)), graphs)
-    shapes = {tensor.name: tensor.shape for graph in graphs for tensor in graph.spec.inputs}
-
-    def static(name: str, index: int, default: int) -> int:
-        shape = shapes.get(name, ())
-        return size if len(shape) > index and isinstance(size := shape[index], int) else default
-
-    tokens = static("sa_embs", 1, _DEFAULT_HINTS["sa_seq_len"])
-    precisions = [graph.spec.precision for graph in graphs]
-    hints = {
-        "schema_version": EXPORT_METADATA_SCHEMA_VERSION,
-        **_DEFAULT_HINTS,
-        "sa_seq_len": tokens,
-        "action_horizon": tokens - 1,
-        "batch_size": static("sa_embs", 0, static("inputs_embeds", 0, 1)),
-        "precision": next((each for each in precisions if each in ("fp16", "bf16")), "fp32"),
-        "default_hints": True,
-    }
+    hints = default_metadata([graph.spec for graph in graphs])
     return Export(hints, store_bytes(scratch / METADATA_FILE, dump_json(hints)), graphs)
 
 
@@ -133,6 +107,4 @@ def _read(component: str, file: Stored, _: Path) -> _Read:
         )
     dtypes = {tensor.dtype for tensor in (*inputs, *outputs)}
     precision = next((each for each in ("bf16", "fp16") if DTYPE_OF_PRECISION[each] in dtypes), "fp32")
-    # NVIDIA's runtime looks for the vision engine under a name without its precision.
-    engine = "vit.engine" if re.fullmatch(r"vit_\w+", file.path.stem) else f"{file.path.stem}.engine"
-    return _Read(ComponentSpec(component, name, engine, precision, inputs, outputs), side_files)
+    return _Read(ComponentSpec(component, name, engine_name(file.path.stem), precision, inputs, outputs), side_files)

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _PARTS = ("steps", "files", "runs", "locks", "digests")
 _BOUND_VARIABLE = "ENGINESMITH_CACHE_MAX_GIB"
-#: About three checkpoints of GR00T.
+#: About three builds of a model with three billion parameters.
 _DEFAULT_BOUND_GIB = 40
 
 

@@ -2,3 +2,7 @@
 
 Export and runtime share this, so an engine is attached exactly as its graph was recorded.
 """
+
+from pipeline.wiring.calls import intercept
+
+__all__ = ["intercept"]

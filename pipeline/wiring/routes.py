@@ -1,42 +1,43 @@
-"""Routes: the ways in which a model's own call is led through its components.
+"""Wirings: the ways in which a model's own call is led through its components.
 
-A route is given a stand-in for each component. Recording, verifying and attaching differ only in the stand-ins.
+A wiring is a module with `route(model, wiring, calls)`, a context in which each component's calls go to its stand-in.
+Recording, verifying and attaching differ only in the stand-ins. For attaching, it may also have `model_of(given)`,
+which finds the model within what a user gave, and `checked(model, metadata, components)`, a context for checks.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
-from torch import nn
-
-from pipeline.errors import InputError
-from pipeline.wiring import causal, gr00t, seq2seq
-from pipeline.wiring.calls import Call, intercept, without_kv_cache
-
-
-@contextlib.contextmanager
-def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
-    """`wiring` is the metadata's entry of that name: its `kind`, and what that kind needs to know."""
-    routes = {"submodules": _through_submodules, "causal": causal.route, "seq2seq": seq2seq.route, "gr00t": gr00t.route}
-    if wiring.get("kind") not in routes:
-        raise InputError(f"this release cannot attach a bundle that is wired as {wiring.get('kind')!r}. Upgrade it.")
-    with routes[wiring["kind"]](model, wiring, calls):
-        yield
+from pipeline import plugins
+from pipeline.errors import InputError, summary
+from pipeline.wiring import submodules
+from pipeline.wiring.calls import Call
 
 
-@contextlib.contextmanager
-def _through_submodules(model: nn.Module, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(without_kv_cache(model))
-        for name, path in wiring["paths"].items():
+def find_wiring(kind: object) -> ModuleType:
+    """The module for a kind of wiring. It is named by an installed recipe's `WIRINGS`, and never by a bundle."""
+    if kind == submodules.KIND:
+        return submodules
+    for name, recipe in plugins.modules("recipe"):
+        if isinstance(kind, str) and (module := getattr(recipe, "WIRINGS", {}).get(kind)):
             try:
-                module = model.get_submodule(path)
-            except AttributeError as error:
+                return importlib.import_module(module)
+            except ImportError as error:
                 raise InputError(
-                    f"the component {name} stands for the submodule '{path}', which this {type(model).__name__} "
-                    "lacks. Attach the model that the bundle was built from."
+                    f"the wiring {kind!r} of the recipe {name} cannot be imported: {summary(error)}\n"
+                    "Install what its package needs."
                 ) from error
-            stack.enter_context(intercept(module, calls[name]))
-        yield
+    raise InputError(
+        f"the components are wired as {kind!r}, which no installed recipe has among its WIRINGS.\n"
+        "Install the package of the model's recipe, or upgrade enginesmith if a later release built the bundle."
+    )
+
+
+def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> contextlib.AbstractContextManager[None]:
+    """`wiring` is the metadata's entry of that name: its `kind`, and what that kind needs to know."""
+    return find_wiring(wiring.get("kind")).route(model, wiring, calls)

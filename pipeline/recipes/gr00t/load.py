@@ -15,14 +15,13 @@ from pipeline.errors import InputError
 from pipeline.export.recording import Recording
 from pipeline.export.subject import Axis, Subject
 from pipeline.recipes import references
-from pipeline.recipes.factory import axes_of_sample
 from pipeline.recipes.gr00t import dataset, demo, parts
 from pipeline.recipes.gr00t.embodiment import Embodiment
 from pipeline.recipes.gr00t.locate import embodiment_of
 from pipeline.recipes.gr00t.observations import Batches, Processor, made_up
+from pipeline.recipes.gr00t.wiring import model_of, qwen_of
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
-from pipeline.wiring.gr00t import model_of, qwen_of
 
 
 def load(source: Source) -> Subject:
@@ -75,7 +74,7 @@ def _policy(source: Source) -> Any:
 def _sample(source: Source, robot: Embodiment, model: Any) -> tuple[Callable[..., Any], dict[str, Axis]]:
     if source.model.sample:
         sample = references.resolve("sample", source.model.sample)
-        if list(axes := axes_of_sample(sample, source)) != ["seq_len"]:
+        if list(axes := references.axes_of_sample(sample, source)) != ["seq_len"]:
             raise InputError(
                 f"a GR00T policy has the one axis seq_len, but the config has {', '.join(axes) or 'none'}.\n"
                 "Write `sample(batch_size, seq_len)`, and give min, opt and max under axes.seq_len."

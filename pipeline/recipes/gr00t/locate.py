@@ -26,7 +26,7 @@ _BASE = "nvidia/GR00T-N1.7-3B"
 _UNREAD = ("trainer_state.json", "train_config.json", "wandb_config.json")
 
 
-def is_gr00t(folder: Path) -> bool:
+def recognizes(folder: Path) -> bool:
     if not (folder / "config.json").is_file():
         return False
     config = checkpoints.read_json(folder / "config.json")

@@ -10,7 +10,7 @@ from pipeline.export.recording import Recording
 from pipeline.export.subject import Part
 from pipeline.recipes.gr00t.language import Llm
 from pipeline.recipes.gr00t.vision import Grid, Vit
-from pipeline.wiring.gr00t import HEAD, qwen_of
+from pipeline.recipes.gr00t.wiring import HEAD, qwen_of
 
 _HEAD_SETTINGS = (
     "action_horizon",

@@ -13,14 +13,14 @@ import transformers
 from pipeline.errors import InputError, listing, summary
 from pipeline.export.subject import Axis, Part, Subject
 from pipeline.recipes import checkpoints, references
-from pipeline.recipes.factory import axes_of_sample
+from pipeline.recipes.huggingface import causal
 from pipeline.recipes.huggingface.folder import readable
 from pipeline.recipes.huggingface.inputs import Sample, sampler
+from pipeline.recipes.huggingface.seq2seq import Decoder
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
-from pipeline.wiring import causal, structure
+from pipeline.wiring import structure
 from pipeline.wiring.calls import without_kv_cache
-from pipeline.wiring.seq2seq import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def load(source: Source) -> Subject:
         two_parts = _is_seq2seq(model)
         if source.model.sample:
             sample = references.resolve("sample", source.model.sample)
-            axes = axes_of_sample(sample, source)
+            axes = references.axes_of_sample(sample, source)
         else:
             sample, axes = sampler(model, folder, two_parts, source.model.trust_remote_code)
     if missing and not _runs_without(model, missing, sample, axes):

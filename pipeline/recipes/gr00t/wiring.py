@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ def route(policy: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> 
 
 
 @contextlib.contextmanager
-def checked(model: Any, metadata: Mapping[str, Any], *, has_vit: bool) -> Iterator[None]:
+def checked(model: Any, metadata: Mapping[str, Any], components: Collection[str]) -> Iterator[None]:
     """The contract's checks: of the horizon at once, and of the batch and the image grid on each call."""
     with _as_input_error():
         assert_horizon_matches(metadata, horizon_of(model.action_head), source=_SOURCE, place=_PLACE)
@@ -74,7 +74,7 @@ def checked(model: Any, metadata: Mapping[str, Any], *, has_vit: bool) -> Iterat
     def checked_forward(inputs: Mapping[str, Any]) -> Any:
         with _as_input_error():
             batch_size = resolve_batch(metadata, len(inputs["input_ids"]), source=_SOURCE, place=_PLACE)
-            if has_vit and metadata.get("vit_grid_thw"):
+            if "vit" in components and metadata.get("vit_grid_thw"):
                 _assert_same_cameras(metadata["vit_grid_thw"], inputs["image_grid_thw"].tolist(), batch_size)
         return forward(inputs)
 

@@ -1,0 +1,30 @@
+"""The usual wiring: each component is a submodule, and `paths` says which."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from pipeline.errors import InputError
+from pipeline.wiring.calls import Call, intercept, without_kv_cache
+
+KIND = "submodules"
+
+
+@contextlib.contextmanager
+def route(model: nn.Module, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(without_kv_cache(model))
+        for name, path in wiring["paths"].items():
+            try:
+                module = model.get_submodule(path)
+            except AttributeError as error:
+                raise InputError(
+                    f"the component {name} stands for the submodule '{path}', which this {type(model).__name__} "
+                    "lacks. Attach the model that the bundle was built from."
+                ) from error
+            stack.enter_context(intercept(module, calls[name]))
+        yield
