@@ -14,7 +14,7 @@ from pipeline.backends.arrays import numpy_dtype
 from pipeline.backends.retype import retype_to_fp32
 from pipeline.contract.tensors import TensorSpec
 from pipeline.errors import StageError, summary
-from pipeline.export import dtypes, folding
+from pipeline.export.operators.table import fixes
 
 #: The attribute under which the traced wrapper holds the component, and so the start of each weight's name.
 ROOT = "module"
@@ -24,19 +24,15 @@ def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[Tensor
     """Give the graph its public tensors, and name each node after its submodule."""
     graph = model.graph
     common.InlinePass()(model)
+    common.IdentityEliminationPass()(model)
     for index, spec in enumerate(outputs):
         # An output may be an input, a weight or another output. Each needs a value of its own to carry its name.
         graph.append(copy := ir.node("Identity", [graph.outputs[index]]))
         graph.outputs[index] = copy.outputs[0]
         copy.outputs[0].dtype = ir.DataType.from_numpy(numpy_dtype(spec.dtype))
-    for node in graph:
-        if node.op_type == "Identity" and (source := node.inputs[0]) and not node.outputs[0].is_graph_output():
-            node.outputs[0].replace_all_uses_with(source)
-    for each in (graph, *graph.subgraphs()):
-        folding.fold_literals(each)
-    common.RemoveUnusedNodesPass()(model)
-    dtypes.route_around_missing_types(model)
-    dtypes.accumulate_in_fp32(model)
+    for fix in fixes("onnx pass"):
+        if not fix.operators or any(node.op_type in fix.operators for node in graph.all_nodes()):
+            fix.function(model)
 
     # The numbered names cannot be those of public tensors, in which no slash occurs.
     for number, node in enumerate(ir.traversal.RecursiveGraphIterator(graph)):

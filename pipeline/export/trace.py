@@ -9,21 +9,17 @@ from typing import Any
 
 import onnx
 import torch
-import torch.fx.experimental._config as shapes_config
 from torch import nn
-from torch.export import _patches
 
 from pipeline import cuda
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
-from pipeline.export import lowering, passes, precision, purity, weights
+from pipeline.export import passes, precision, purity, to_onnx, torch_private, weights
 from pipeline.export.capture import blame
 from pipeline.export.guards import Domain, check_guards, input_values
 from pipeline.export.layout import Layout
 from pipeline.export.recording import Tensors
-from pipeline.export.rewrites import calls
-from pipeline.wiring.calls import patched
 
 
 class _Flat(nn.Module):
@@ -59,7 +55,7 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         check_guards(spec.name, program, spec.inputs, domain)
         outputs = _outputs(program, spec)
         with _explained(spec), _tracer_settings():
-            graph = lowering.lower(program, input_values(program)[0].fake_mode)
+            graph = to_onnx.translate(program)
         # Decomposing operators can add guards.
         probes = check_guards(spec.name, program, spec.inputs, domain)
         with _explained(spec):
@@ -74,23 +70,13 @@ def warm_up() -> None:
     example = (torch.zeros(2, 2),)
     with _tracer_settings():
         program = torch.export.export(nn.Softmax(1), example, dynamic_shapes=({1: torch.export.Dim.AUTO},))
-        lowering.lower(program, input_values(program)[0].fake_mode)
+        to_onnx.translate(program)
 
 
 @contextlib.contextmanager
 def _tracer_settings() -> Iterator[None]:
-    # Without `backed_size_oblivious`, the tracer takes every size to be 2 or more and sets no guard for a branch on 1.
-    # Without the loops, it unrolls an LSTM or a GRU for the example's length.
     # Wherever the tracer sees a GPU it saves that one's random state, which starts CUDA and can fail.
-    with (
-        torch.no_grad(),
-        cuda.hidden(),
-        calls.substituted(),
-        patched(torch.fx.config, "do_not_emit_stack_traces", True),
-        shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
+    with torch.no_grad(), cuda.hidden(), to_onnx.substitutes(), torch_private.guards_at_every_size():
         yield
 
 

@@ -1,22 +1,52 @@
-"""PyTorch squeezes a dimension only if it is 1. ONNX fails on any other, and TensorRT must know which they are."""
+"""Operators that only split or rearrange a tensor."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from onnxscript import opset18 as op
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from pipeline.export.rewrites.edits import add_before, redirect, value_of
+from pipeline.export.operators.edits import add_before, redirect, value_of
+from pipeline.export.operators.table import graph_edit, rewrite, translation
 
 _aten = torch.ops.aten
 _SLICE_DEFAULTS: list[Any] = [None, 0, None, None, 1]
 
 
-def name_dimensions(graph: fx.Graph) -> None:
-    """Make each squeeze remove just what it removed in the trace. It must be called in the graph's fake mode."""
+@rewrite(_aten.split.Tensor, _aten.unsafe_split.Tensor)
+def split(self: Tensor, split_size: int, dim: int = 0) -> Sequence[Tensor]:
+    """The stock form makes a sequence of tensors, which TensorRT cannot parse."""
+    size = self.shape[dim]
+    whole = int((size + split_size - 1) // split_size) - 1 if size else 0
+    return self.split_with_sizes([*[split_size] * whole, size - split_size * whole], dim)
+
+
+@translation(_aten.split_with_sizes.default)
+def split_with_sizes(self: Any, split_sizes: Any, dim: int = 0) -> Any:
+    """The stock form makes a sequence of tensors. This is a slice for each part, whose size may be dynamic."""
+    axes, start, parts = op.Constant(value_ints=[dim]), 0, []
+    for size in split_sizes:
+        end = start + size if isinstance(start, int) and isinstance(size, int) else op.Add(_list(start), _list(size))
+        parts.append(op.Slice(self, _list(start), _list(end), axes))
+        start = end
+    return parts
+
+
+@translation(_aten.mT.default)
+def matrix_transpose(self: Any) -> Any:
+    """The stock form is an Einsum, which TensorRT has for floats only."""
+    rank = len(self.shape)
+    return op.Transpose(self, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+
+@graph_edit(_aten.squeeze.dim, _aten.squeeze.default)
+def squeeze(graph: fx.Graph) -> bool:
+    """PyTorch squeezes a dimension only if it is 1. ONNX fails on any other, and TensorRT must know which they are."""
     for target in (_aten.squeeze.dim, _aten.squeeze.default):
         for node in graph.find_nodes(op="call_function", target=target):
             value: Any = node.args[0]
@@ -25,6 +55,7 @@ def name_dimensions(graph: fx.Graph) -> None:
             for dim in [dim for dim in reversed(asked) if shape and _is_one(shape[dim], graph)]:
                 value = add_before(node, _aten.squeeze.dim, (value, dim))
             redirect(node, value)
+    return False
 
 
 def _is_one(size: Any, graph: fx.Graph) -> bool:
@@ -56,3 +87,7 @@ def _restated(size: Any, sliced: dict[Any, Any]) -> Any:
     if not (isinstance(size, torch.SymInt) and size.node.expr.free_symbols & sliced.keys()):
         return size
     return size.node.shape_env.create_symintnode(size.node.expr.xreplace(sliced), hint=None)
+
+
+def _list(size: Any) -> Any:
+    return op.Constant(value_ints=[size]) if isinstance(size, int) else op.Reshape(size, op.Constant(value_ints=[1]))

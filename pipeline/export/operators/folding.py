@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
+
+from pipeline.export.operators.table import onnx_pass
 
 _MOST_ELEMENTS = 64
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
@@ -21,7 +24,15 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold_literals(graph: ir.Graph) -> None:
+@onnx_pass("Constant")
+def fold_literals(model: ir.Model) -> None:
+    """Translations compute axes and shapes that TensorRT takes only as constants. onnx-ir has no pass for this."""
+    for graph in (model.graph, *model.graph.subgraphs()):
+        _fold(graph)
+    common.RemoveUnusedNodesPass()(model)
+
+
+def _fold(graph: ir.Graph) -> None:
     known: dict[ir.Value | None, Any] = {}
     for node in list(graph):
         if node.op_type == "Concat":

@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from pipeline.export.rewrites.edits import add_before, replace, value_of
+from pipeline.export.operators.edits import add_before, replace, value_of
+from pipeline.export.operators.table import graph_edit
 
 _aten = torch.ops.aten
 _SUMS, _MEANS = (_aten.sum.default, _aten.sum.dim_IntList), (_aten.mean.default, _aten.mean.dim)
 _RESHAPES = (_aten.view.default, _aten.reshape.default)
 
 
-def avoid_selections(graph: fx.Graph) -> None:
-    """Edit a graph that has no in-place operations. It must be called in the graph's fake mode."""
+@graph_edit(_aten.index.Tensor)
+def avoid_selections(graph: fx.Graph) -> bool:
+    """TensorRT-RTX has no NonZero."""
     if not any(map(_is_selection, graph.nodes)):
-        return
+        return False
     for node in list(graph.nodes):
         if node.target is _aten.index_put.default:
             _write(node)
@@ -28,6 +30,7 @@ def avoid_selections(graph: fx.Graph) -> None:
         elif node.target is _aten.select.int:
             _pick(node)
     graph.eliminate_dead_code()
+    return False
 
 
 def _write(node: Any) -> None:

@@ -1,4 +1,4 @@
-"""Our own ONNX for operators whose stock translation is inexact, or uses what TensorRT lacks."""
+"""Scaled dot-product attention."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import opset18 as op
+from torch.nn.modules import transformer
+
+from pipeline.export.operators.table import substitute, translation
 
 _aten = torch.ops.aten
 
 
-def _attention(
+@translation(_aten.scaled_dot_product_attention.default)
+def attention(
     query: Any,
     key: Any,
     value: Any,
@@ -54,37 +58,12 @@ def _attention(
     return result if attends is None else op.Where(attends, result, zero)
 
 
-def _masked_scatter(self: Any, mask: Any, source: Any) -> Any:
-    """The n-th true place takes the n-th value: a running count and a gather, where the stock form needs NonZero."""
-    flat = op.Constant(value_ints=[-1])
-    target = op.Expand(self, op.Shape(mask))
-    shape = op.Shape(target)
-    places = op.Expand(mask, shape)
-    ones = op.Cast(op.Reshape(places, flat), to=ir.DataType.INT32)
-    # Places that are not set read the spare value in front, which also serves an empty source.
-    values = op.Concat(op.Reshape(_scalar(0, self.dtype), flat), op.Reshape(source, flat), axis=0)
-    picked = op.Gather(values, op.Mul(op.CumSum(ones, op.Constant(value_int=0)), ones))
-    return op.Where(places, op.Reshape(picked, shape), target)
-
-
-def _split(self: Any, split_sizes: Any, dim: int = 0) -> Any:
-    """One slice for each part. A size is a number, or a value of the graph."""
-    axes, start, parts = op.Constant(value_ints=[dim]), 0, []
-    for size in split_sizes:
-        end = start + size if isinstance(start, int) and isinstance(size, int) else op.Add(_list(start), _list(size))
-        parts.append(op.Slice(self, _list(start), _list(end), axes))
-        start = end
-    return parts
-
-
-def _matrix_transpose(self: Any) -> Any:
-    """The stock form is an Einsum, which TensorRT has for floats only."""
-    rank = len(self.shape)
-    return op.Transpose(self, perm=[*range(rank - 2), rank - 1, rank - 2])
-
-
-def _list(size: Any) -> Any:
-    return op.Constant(value_ints=[size]) if isinstance(size, int) else op.Reshape(size, op.Constant(value_ints=[1]))
+@substitute((transformer, "_detect_is_causal_mask"))
+def detect_causal_mask(
+    original: Callable[..., Any], mask: Any, is_causal: bool | None = None, size: int | None = None
+) -> bool:
+    """nn.Transformer inspects its mask to choose a faster kernel. Without the hint, it applies the mask itself."""
+    return is_causal is True
 
 
 def _scalar(value: float, dtype: ir.DataType) -> Any:
@@ -99,11 +78,3 @@ def _hidden(dtype: ir.DataType) -> Any:
 def _positions(tensor: Any, axis: int) -> Any:
     size = op.Gather(op.Shape(tensor), op.Constant(value_int=axis))
     return op.Range(op.Constant(value_int=0), size, op.Constant(value_int=1))
-
-
-TABLE: dict[Any, Callable[..., Any]] = {
-    _aten.scaled_dot_product_attention.default: _attention,
-    _aten.split_with_sizes.default: _split,
-    _aten.mT.default: _matrix_transpose,
-    _aten.masked_scatter.default: _masked_scatter,
-}

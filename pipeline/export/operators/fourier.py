@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pipeline.export.operators.table import rewrite
 
 _aten = torch.ops.aten
 #: The matrix grows with the square of the length. A longer transform stays as it is.
@@ -18,7 +20,9 @@ _LONGEST = 4096
 Parts = tuple[Tensor, Tensor]
 
 
-def _real_to_complex(self: Tensor, dim: Sequence[int], normalization: int, onesided: bool) -> Any:
+@rewrite(_aten._fft_r2c.default)
+def fft_r2c(self: Tensor, dim: Sequence[int], normalization: int, onesided: bool) -> Any:
+    """TensorRT has no DFT."""
     sizes = [self.shape[each] for each in dim]
     if not _affordable(sizes):
         return NotImplemented
@@ -27,14 +31,18 @@ def _real_to_complex(self: Tensor, dim: Sequence[int], normalization: int, onesi
     return _joined(_transform(parts, dim[:-1], forward=True), _scale(sizes, normalization))
 
 
-def _complex_to_complex(self: Tensor, dim: Sequence[int], normalization: int, forward: bool) -> Any:
+@rewrite(_aten._fft_c2c.default)
+def fft_c2c(self: Tensor, dim: Sequence[int], normalization: int, forward: bool) -> Any:
+    """TensorRT has no DFT."""
     sizes = [self.shape[each] for each in dim]
     if not _affordable(sizes):
         return NotImplemented
     return _joined(_transform(_parts(self), dim, forward), _scale(sizes, normalization))
 
 
-def _complex_to_real(self: Tensor, dim: Sequence[int], normalization: int, last_dim_size: int) -> Any:
+@rewrite(_aten._fft_c2r.default)
+def fft_c2r(self: Tensor, dim: Sequence[int], normalization: int, last_dim_size: int) -> Any:
+    """TensorRT has no DFT."""
     sizes = [*(self.shape[each] for each in dim[:-1]), last_dim_size]
     if not _affordable(sizes):
         return NotImplemented
@@ -47,7 +55,8 @@ def _complex_to_real(self: Tensor, dim: Sequence[int], normalization: int, last_
     return signal * _scale(sizes, normalization)
 
 
-def _stft(
+@rewrite(_aten.stft.default)
+def stft(
     self: Tensor,
     n_fft: int,
     hop_length: int | None = None,
@@ -58,6 +67,7 @@ def _stft(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Tensor:
+    """TensorRT has no STFT."""
     window = torch.ones(win_length or n_fft) if window is None else window
     if self.is_complex() or window.is_complex() or align_to_window:
         raise NotImplementedError("stft is exported for real signals and windows, without align_to_window")
@@ -110,11 +120,3 @@ def _scale(sizes: Sequence[int], normalization: int) -> float:
 
 def _affordable(sizes: Sequence[Any]) -> bool:
     return all(statically_known_true(size <= _LONGEST) for size in sizes)
-
-
-TABLE: dict[Any, Callable[..., Any]] = {
-    _aten._fft_r2c.default: _real_to_complex,
-    _aten._fft_c2c.default: _complex_to_complex,
-    _aten._fft_c2r.default: _complex_to_real,
-    _aten.stft.default: _stft,
-}

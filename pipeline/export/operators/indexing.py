@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnxscript import opset18 as op
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from pipeline.export.operators.table import rewrite, translation
 
 _aten = torch.ops.aten
 #: Comparing every index with every place takes memory. Above this many pairs, the operator stays as it is.
@@ -16,7 +20,9 @@ _MOST_PAIRS = 1 << 26
 _SUM, _MEAN = 0, 1
 
 
-def _index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+@rewrite(_aten.index_put.default)
+def index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """The stock form needs NonZero for a mask, and a scatter that adds for `accumulate`."""
     given = [(before, index) for before, index in enumerate(indices) if index is not None]
     if len(given) != 1:
         return NotImplemented
@@ -24,7 +30,7 @@ def _index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
     if index.dtype != torch.bool:
         if not accumulate or before or index.ndim != 1:
             return NotImplemented
-        return _index_add(self, 0, index, values.expand(index.shape[0], *self.shape[1:]))
+        return index_add(self, 0, index, values.expand(index.shape[0], *self.shape[1:]))
     after = self.ndim - before - index.ndim
     mask, values = index[(..., *[None] * after)], values.to(self.dtype)
     if values.ndim > after:
@@ -38,7 +44,9 @@ def _index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
     return torch.where(mask, self + values if accumulate else values, self)
 
 
-def _index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
+@rewrite(_aten.index_add.default)
+def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
+    """TensorRT-RTX has no scatter that adds. This is a product with a matrix of hits."""
     size, index = self.shape[dim], index.reshape(-1)
     if not self.is_floating_point() or not _affordable(size, index.shape[0]):
         return _aten.scatter_add(self, dim, _along(index, dim, source), source * alpha)
@@ -46,7 +54,9 @@ def _index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return self + (source.movedim(dim, -1) @ hits).movedim(-1, dim) * alpha
 
 
-def _scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+@rewrite(_aten.scatter_add.default)
+def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+    """TensorRT-RTX has no scatter that adds."""
     dim %= self.ndim
     others = [axis for axis in range(self.ndim) if axis != dim]
     whole = all(statically_known_true(index.shape[axis] == self.shape[axis]) for axis in others)
@@ -57,7 +67,8 @@ def _scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
     return self + torch.where(hits, src.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim).to(self.dtype)
 
 
-def _embedding_bag(
+@rewrite(_aten.embedding_bag.default, _aten.embedding_bag.padding_idx)
+def embedding_bag(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -68,6 +79,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
+    """The stock form is a loop over a sequence of tensors, which TensorRT cannot parse."""
     rows, places = torch.nn.functional.embedding(indices, weight), torch.arange(indices.shape[0])
     if not include_last_offset:
         offsets = torch.cat([offsets, offsets.new_full((1,), indices.shape[0])])
@@ -86,27 +98,47 @@ def _embedding_bag(
     return bags, *(offsets.new_zeros(0) for _ in range(3))
 
 
-def _masked_select(self: Tensor, mask: Tensor) -> Tensor:
+@translation(_aten.masked_scatter.default)
+def masked_scatter(self: Any, mask: Any, source: Any) -> Any:
+    """The n-th true place takes the n-th value: a running count and a gather, where the stock form needs NonZero."""
+    flat = op.Constant(value_ints=[-1])
+    target = op.Expand(self, op.Shape(mask))
+    shape = op.Shape(target)
+    places = op.Expand(mask, shape)
+    ones = op.Cast(op.Reshape(places, flat), to=ir.DataType.INT32)
+    # Places that are not set read the spare value in front, which also serves an empty source.
+    values = op.Concat(op.Constant(value=ir.tensor([0], dtype=self.dtype)), op.Reshape(source, flat), axis=0)
+    picked = op.Gather(values, op.Mul(op.CumSum(ones, op.Constant(value_int=0)), ones))
+    return op.Where(places, op.Reshape(picked, shape), target)
+
+
+@rewrite(_aten.masked_select.default)
+def masked_select(self: Tensor, mask: Tensor) -> Tensor:
+    """As `x[mask]`, it comes under the edits in `selections`."""
     values, places = torch.broadcast_tensors(self, mask)
     return values[places]
 
 
-def _diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+@rewrite(_aten.diagonal.default)
+def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The stock form needs EyeLike, which TensorRT has for fixed sizes only."""
     matrices = self.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     count = torch.sym_min(*matrices.shape[-2:])
     return matrices.flatten(-2).index_select(-1, torch.arange(count) * (matrices.shape[-1] + 1))
 
 
-def _isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+@rewrite(_aten.isin.Tensor_Tensor)
+def isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Torch's decomposition chooses its method by the sizes, which would fix them."""
     found = (elements[..., None] == test_elements.reshape(-1)).any(-1)
     return ~found if invert else found
 
 
-def _searchsorted(
+@rewrite(_aten.searchsorted.Tensor)
+def searchsorted(
     sorted_sequence: Tensor, self: Tensor, *, out_int32: bool = False, right: bool = False, side: Any = None, **_: Any
 ) -> Tensor:
-    """A count of the smaller elements, which needs no `sorter`."""
+    """It has no stock translation. This counts the smaller elements, which needs no `sorter`."""
     edges = sorted_sequence if sorted_sequence.ndim == 1 else sorted_sequence[..., None, :]
     smaller = edges <= self[..., None] if right or side == "right" else edges < self[..., None]
     return smaller.sum(-1).to(torch.int32 if out_int32 else torch.int64)
@@ -118,16 +150,3 @@ def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
 
 def _affordable(*sizes: Any) -> bool:
     return statically_known_true(math.prod(sizes) <= _MOST_PAIRS)
-
-
-TABLE: dict[Any, Callable[..., Any]] = {
-    _aten.index_put.default: _index_put,
-    _aten.index_add.default: _index_add,
-    _aten.scatter_add.default: _scatter_add,
-    _aten.embedding_bag.default: _embedding_bag,
-    _aten.embedding_bag.padding_idx: _embedding_bag,
-    _aten.masked_select.default: _masked_select,
-    _aten.diagonal.default: _diagonal,
-    _aten.isin.Tensor_Tensor: _isin,
-    _aten.searchsorted.Tensor: _searchsorted,
-}

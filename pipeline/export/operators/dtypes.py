@@ -9,6 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from pipeline.export.operators.table import onnx_pass
+
 _BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
 _FP16, _BF16, _FLOAT = ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT
 #: TensorRT takes these only straight into a cast, or not at all.
@@ -17,7 +19,8 @@ _SHORT = frozenset({ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16})
 _WRAPPING = frozenset({"Cast", "CastLike", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "MatMul", "CumSum", "ReduceSum"})
 
 
-def route_around_missing_types(model: ir.Model) -> None:
+@onnx_pass()
+def missing_types(model: ir.Model) -> None:
     """Conv and others lack bf16 at our opset, ONNX Runtime's Where lacks bool, and TensorRT lacks short integers."""
     graph = model.graph
     for node in list(graph):
@@ -35,6 +38,7 @@ def route_around_missing_types(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
 
 
+@onnx_pass("MatMul", "Gemm", "Einsum")
 def accumulate_in_fp32(model: ir.Model) -> None:
     """Sum fp16 matrix products in fp32, as PyTorch does. In fp16, a sum can overflow on its way to a small result.
 

@@ -1,0 +1,81 @@
+"""The table from an operator to its fix.
+
+A fix is one function under one of the five decorators here, which are listed in the order in which they apply. Its
+docstring is its reason. Its test is the case of the same name in `tests/export/test_operators.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Kind = Literal["substitute", "rewrite", "graph edit", "translation", "onnx pass"]
+
+
+@dataclass
+class Fix:
+    kind: Kind
+    operators: tuple[Any, ...]
+    function: Callable[..., Any]
+    name: str
+    reason: str
+    #: Given the operator's arguments, whether the fix is needed. `None` is always.
+    when: Callable[..., Any] | None = None
+
+    def applies(self, *args: Any, **kwargs: Any) -> bool:
+        return self.when is None or bool(self.when(*args, **kwargs))
+
+
+FIXES: list[Fix] = []
+
+
+def fixes(kind: Kind) -> list[Fix]:
+    return [fix for fix in FIXES if fix.kind == kind]
+
+
+def substitute(*places: tuple[Any, str]) -> Callable[[Function], Function]:
+    """Stand in for Python functions, each given as (owner, name), while the model is traced.
+
+    This is for a function that would fix a length or read a tensor's values. The fix takes the original function,
+    and then that one's arguments.
+    """
+    return _entry("substitute", places)
+
+
+def rewrite(*operators: Any, when: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
+    """Write ATen operators with other PyTorch operations. This is the usual kind of fix.
+
+    The fix and `when` take the operator's arguments. If the fix returns `NotImplemented`, the next one is tried, and
+    then the stock form. A graph that holds an operator for which `when` is true is traced a second time.
+    """
+    return _entry("rewrite", operators, when)
+
+
+def graph_edit(*operators: Any) -> Callable[[Function], Function]:
+    """Edit an FX graph that holds one of these operators, where a fix must see more than one node.
+
+    The graph is decomposed, and has no in-place operation. The fix returns whether it must be decomposed again.
+    """
+    return _entry("graph edit", operators)
+
+
+def translation(*operators: Any) -> Callable[[Function], Function]:
+    """Write ATen operators, or Python's on sizes, in ONNX. The fix takes and returns ONNX values."""
+    return _entry("translation", operators)
+
+
+def onnx_pass(*operators: str) -> Callable[[Function], Function]:
+    """Edit an ONNX model that holds one of these operators, or any model if none is given."""
+    return _entry("onnx pass", operators)
+
+
+def _entry(
+    kind: Kind, operators: tuple[Any, ...], when: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        FIXES.append(Fix(kind, operators, function, function.__name__, function.__doc__ or "", when))
+        return function
+
+    return enter

@@ -1,0 +1,93 @@
+"""Every use of torch's private parts. Each buys correctness or a tenth of a build, and says which."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (importing it fills the default registry)
+import torch
+import torch.fx.experimental._config as shapes_config
+from onnxscript.function_libs.torch_lib.registration import default_registry
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _check_valid_to_preserve, _is_cia_op
+from torch.export import ExportedProgram, _patches
+from torch.onnx._internal.exporter import _decomp, _fx_passes, _registration
+from torch.onnx._internal.exporter._torchlib import _torchlib_registry
+
+
+@contextlib.contextmanager
+def guards_at_every_size() -> Iterator[None]:
+    """Correctness: the tracer would take every size to be 2 or more, and set no guard for a branch on 1."""
+    with (
+        shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def symbolic_mode(program: ExportedProgram) -> Iterator[None]:
+    """Correctness: operators run on the program's fake tensors, by the Python kernels, which fix no size."""
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    mode = next(value.fake_mode for value in values if isinstance(value, torch.Tensor))  # type: ignore[attr-defined]
+    with mode, enable_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
+def decomposing_with(decompose: Callable[[ExportedProgram, Any], ExportedProgram]) -> Iterator[None]:
+    """Have `torch.onnx.export` decompose with this function of a program and a registry of translations.
+
+    Correctness: it takes no decompositions of ours, and its own would come after them and bring back operators that
+    need a fix. Speed: it traces every graph a second time, which is a sixth of a small model's build.
+    """
+    with (
+        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
+        mock.patch.object(_registration.ONNXRegistry, "from_torchlib", staticmethod(_LazyRegistry)),
+    ):
+        yield
+
+
+class _LazyRegistry(_registration.ONNXRegistry):
+    """Speed: torch parses all 550 of onnxscript's translations for each graph, which is a tenth of a small build."""
+
+    def __init__(self, opset_version: int) -> None:
+        super().__init__()
+        self._opset_version = opset_version
+        for meta in sorted(_torchlib_registry.get_torchlib_ops(), key=lambda meta: -meta.opset_introduced):
+            if meta.opset_introduced <= opset_version:
+                self._register(meta.fx_target, meta)
+
+    def __contains__(self, target: Any) -> bool:
+        return _name(target) in default_registry or bool(super().get_decomps(target))
+
+    def get_decomps(self, target: Any) -> list[Any]:
+        found = super().get_decomps(target)
+        if not found and _name(target) in default_registry:
+            for function in default_registry[_name(target)].overloads:
+                self._register(target, _registration.OnnxDecompMeta(function, target, None))
+            for function in default_registry[_name(target)].complex:
+                self._register(target, _registration.OnnxDecompMeta(function, target, None, is_complex=True))
+        return found or super().get_decomps(target)
+
+
+def _name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return target.name()
+    return f"{getattr(target, '__module__', '')}::{getattr(target, '__name__', '')}"
+
+
+def stock_decompositions(registry: Any) -> dict[Any, Callable[..., Any]]:
+    """The table that `decomposing_with` displaces."""
+    return _decomp.create_onnx_friendly_decomposition_table(registry)
+
+
+def needs_decomposing(operator: Any) -> bool:
+    """Whether an operator writes in place, or is one that torch always decomposes. Part of `decomposing_with`."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    return operator._schema.is_mutable or (_is_cia_op(operator) and not _check_valid_to_preserve(operator))
