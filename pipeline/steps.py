@@ -25,7 +25,8 @@ class Step(Generic[T]):
     #: Given the values of `needs`, says what there is to do. It runs in the command's own process, so it must be quick.
     prepare: Callable[[Values], Job[T] | Action[T] | Done[T]]
     needs: Sequence[Step[Any]] = ()
-    #: The stage that it serves, if it is no stage itself. `--force` goes by that, and reports do not list it.
+    #: The stage that it serves, if it is no stage itself. `--force` goes by that. Reports do not list it: its time, and
+    #: its failure, count towards the step of that stage and component that needs it.
     part_of: str | None = None
     #: It only passes values on, or finishes the work of others, so nothing is said of it.
     silent: bool = False
@@ -75,10 +76,6 @@ class Job(Generic[T]):
     demands: Demands = Demands()
     #: Given a cached result, says why it cannot be used after all.
     stale: Callable[[Entry], str | None] = lambda _: None
-    #: A step that is needed only if this job runs, and counts as part of it. `action` gets its entry too.
-    first: Step[Entry] | None = None
-    #: Added to the reason where `first` comes from the cache.
-    first_reused: str = ""
     #: After a failed comparison, finds a sentence on its cause.
     diagnosis: Step[str] | None = None
     #: The rest of the graph follows from its value, so a dry run does it too, and caches nothing.

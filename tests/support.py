@@ -50,6 +50,7 @@ model:
   factory: model.py:Net
   weights: weights.safetensors
   sample: model.py:sample
+  inputs: [layers.py]
 components: [encoder, head]
 axes:
   seq_len: {min: 1, opt: 6, max: 40}

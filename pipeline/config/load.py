@@ -123,6 +123,10 @@ def _resolve_paths(data: dict[str, Any], root: Path) -> None:
         elif (section, key) in FILE_KEYS or not _HUB_ID.fullmatch(text) or _is_local(_on_disk(root, text), text):
             text = str(_on_disk(root, text))
         data[section][key] = text
+    listed = data["model"].get("inputs") if isinstance(data.get("model"), dict) else None
+    listed = listed.split(",") if isinstance(listed, str) else listed
+    if isinstance(listed, list):
+        data["model"]["inputs"] = [str(_on_disk(root, str(each).strip())) for each in listed if str(each or "").strip()]
 
 
 def _is_local(path: Path, text: str) -> bool:

@@ -108,6 +108,8 @@ class ModelConfig(Section):
     args: dict[str, Any] = {}
     weights: Text | None = None
     sample: Text | None = None
+    #: Files and folders. To list them, even none, is to vouch that the model's code reads nothing else.
+    inputs: Annotated[list[Text], Listed] | None = None
 
 
 class AxisConfig(Section):

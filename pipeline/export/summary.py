@@ -12,7 +12,7 @@ from pipeline.contract.profiles import AxisRange
 @dataclass(frozen=True)
 class ComponentSummary:
     spec: ComponentSpec
-    #: A digest of all that its trace can read, but for the values of its weights.
+    #: A digest of its layers and attributes, without the values of its weights.
     structure: str
     #: The axes whose sizes follow from other axes.
     derived: list[str]
@@ -35,6 +35,3 @@ class ModelSummary:
     #: The bytes of its parameters and buffers.
     size: int
     weights_digest: str
-    structure: str
-    #: Whether it holds tensors that are in no state dict.
-    loose_tensors: bool

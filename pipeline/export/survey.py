@@ -18,7 +18,7 @@ from pipeline.contract.tensors import format_shape
 from pipeline.errors import InputError, StageError, listing, nearest, summary
 from pipeline.export import precision
 from pipeline.export.capture import blame, draw, jittered, record_range, replay, seed_everything, shapes_of
-from pipeline.export.fingerprint import TensorDigests, fingerprint
+from pipeline.export.fingerprint import Fingerprint
 from pipeline.export.purity import assert_pure
 from pipeline.export.recording import Recorded, Recording
 from pipeline.export.signature import AxisTable, infer_signature
@@ -32,14 +32,9 @@ _SUSPECT = 0.05
 _CALM = 5e-6
 
 
-def survey(subject: Subject, config: Config, folder: Path) -> ModelSummary:
+def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: Config, folder: Path) -> ModelSummary:
     """Write each component's samples into a folder, and return what was found."""
     precisions = _precisions(subject, config.precision)
-    # Before the first call, which may fill caches: later steps find the model in this same state.
-    digests = TensorDigests()
-    whole = fingerprint(subject.model, digests=digests)
-    prints = {name: fingerprint(part.module, part.unused, digests) for name, part in subject.parts.items()}
-
     batch_size = config.batch_size or 1
     ranges, recordings = record_range(subject, config.axes, batch_size, config.seed)
     _assert_sizes_are_used(subject, config, recordings)
@@ -80,9 +75,7 @@ def survey(subject: Subject, config: Config, folder: Path) -> ModelSummary:
         wiring=dict(subject.wiring),
         described=dict(subject.describe(recordings[0], batch_size, precisions)) if subject.describe else {},
         size=sum(each.numel() * each.element_size() for each in tensors),
-        weights_digest=whole.weights,
-        structure=whole.structure,
-        loose_tensors=bool(whole.loose_tensors),
+        weights_digest=prints[None].weights,
     )
 
 

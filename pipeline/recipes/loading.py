@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Sequence
@@ -14,19 +15,33 @@ from torch import nn
 from pipeline import cgroup
 from pipeline.errors import EnginesmithError, InputError, listing, nearest, summary
 from pipeline.export.capture import blame, seed_everything
+from pipeline.export.fingerprint import Fingerprint, TensorDigests, fingerprint
 from pipeline.export.subject import Part, Subject
-from pipeline.recipes import footprint, registry
+from pipeline.recipes import registry, sources
 from pipeline.recipes.source import Source
 from pipeline.wiring.calls import without_kv_cache
 
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    subject: Subject
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str | None, Fingerprint]:
+        """By component, with the whole model under `None`. Ask before the model's first call, which may fill caches."""
+        digests = TensorDigests()
+        parts: dict[str | None, Part] = {None: Part(self.subject.model)} | dict(self.subject.parts)
+        return {name: fingerprint(part.module, part.unused, digests) for name, part in parts.items()}
+
+
 #: A worker serves one model. Processes forked from it find it loaded.
-_loaded: list[Subject] = []
+_loaded: list[Loaded] = []
 _for_life = contextlib.ExitStack()
 
 
-def subject_of(source: Source) -> Subject:
+def load_once(source: Source) -> Loaded:
     if not _loaded:
-        _loaded.append(_load(source))
+        _loaded.append(Loaded(_load(source)))
     return _loaded[0]
 
 
@@ -36,7 +51,7 @@ def _load(source: Source) -> Subject:
     # The fast path of nn.TransformerEncoder cannot be traced, and it gives other values at padded positions.
     torch.backends.mha.set_fastpath_enabled(False)
     sys.path.append(str(source.root))
-    footprint.start(users_code=source.has_code)
+    sources.bypass_bytecode()
     try:
         load = registry.loader(source.recipe)
         seed_everything(source.config.seed)
@@ -55,7 +70,6 @@ def _load(source: Source) -> Subject:
     for module in (subject.model, *(part.module for part in subject.parts.values())):
         _make_reference(module)
     _for_life.enter_context(without_kv_cache(subject.model))
-    footprint.loaded()
     return subject
 
 

@@ -23,7 +23,7 @@ class Source:
     root: Path
     #: The files that loading reads, under labels that say what changed: "weights", "model files".
     files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
-    #: Whether `files` holds all the weights. If not, each run loads the model to see whether it changed.
+    #: Whether the recipe reads nothing but `files`. If not, each run loads and traces the model.
     complete: bool = False
     #: What the metadata records of the origin. It holds no path.
     origin: Mapping[str, Any] = field(default_factory=dict)
@@ -38,10 +38,15 @@ class Source:
 
     @property
     def has_code(self) -> bool:
-        """Whether loading runs a function of the user's. Not public."""
-        return bool(self.model.factory or self.model.sample)
+        """Whether loading runs code that may read anything. Not public."""
+        return bool(self.model.factory or self.model.sample or not self.complete)
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the recipe or the config's `model.inputs` vouches for all that the model reads. Not public."""
+        return not self.has_code or self.model.inputs is not None
 
     @property
     def may_need_gpu(self) -> bool:
         """Whether loading runs any code that is not ours, and so may call `.cuda()`. Not public."""
-        return self.has_code or not self.complete or self.model.trust_remote_code or "device_map" in self.model.args
+        return self.has_code or self.model.trust_remote_code or "device_map" in self.model.args

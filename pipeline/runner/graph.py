@@ -54,11 +54,13 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         metadata, specs = stamp.draft(captured, plan.limits), captured.specs
     supported = build.support_step(specs, backend if "build" in wanted else None)
 
+    traces = []
     if adopted:
         graphs = [adopt.graph_step(each, [supported]) for each in adopted.graphs]
     else:
         assert captured is not None
-        graphs = [export.export_step(captured, spec.name, plan.limits, [supported]) for spec in specs]
+        traces = [export.trace_step(captured, spec, [supported]) for spec in specs]
+        graphs = [export.export_step(captured, *each, plan.limits) for each in zip(specs, traces, strict=True)]
 
     engines, comparisons = [], []
     if backend and plan.published:
@@ -81,5 +83,15 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
     latencies = None
     if backend and "benchmark" in wanted:
         latencies = benchmark.benchmark_step(graphs, engines, backend, captured, metadata, plan.benchmark, published)
-    steps: list[Step[Any]] = [supported, *graphs, *stamped, *engines, *comparisons, exported, manifest, *bundled]
+    steps: list[Step[Any]] = [
+        supported,
+        *traces,
+        *graphs,
+        *stamped,
+        *engines,
+        *comparisons,
+        exported,
+        manifest,
+        *bundled,
+    ]
     return Steps([*steps, checked, published, *filter(None, [latencies])], published, latencies)

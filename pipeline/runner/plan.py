@@ -15,7 +15,7 @@ from pipeline.runner.scheduler import Scheduler
 from pipeline.stages import adopt, bundle, foreign, placement, stamp, verify
 from pipeline.stages.benchmark import Latencies
 from pipeline.stages.build import Backend, backend_of, select_backend
-from pipeline.stages.capture import Captured, Model, capture_step, must_load
+from pipeline.stages.capture import Captured, Model, capture_step
 from pipeline.store.digests import Digests
 from pipeline.store.output import ENGINES, ONNX, Output
 
@@ -27,8 +27,6 @@ class Planner:
     model: Model | None
     output: Output
     scheduler: Scheduler
-    #: For `status`, which must not load the model: take it to be as it last was.
-    assume_unchanged: bool = False
 
     # What is known so far. The report is made from these, also after a failure.
     backend: Backend | None = None
@@ -132,7 +130,7 @@ class Planner:
 
     def _capture(self, config: Config) -> Captured:
         assert self.model is not None
-        captured = self.scheduler.value(capture_step(self.model, config, self._digests, trusting=self.assume_unchanged))
-        if self.assume_unchanged and must_load(self.model.source, captured.summary):
+        captured = self.scheduler.value(capture_step(self.model, config))
+        if self.model.assumed_unchanged and not self.model.source.is_declared:
             self.notes.append("The next run first loads the model to see whether it changed. This assumes it did not.")
         return captured

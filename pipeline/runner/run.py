@@ -78,7 +78,9 @@ def _run(request: Request, output: Output, options: Options) -> Outcome:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(cache.session())
         # Input is looked at before the output folder is, so that a slip leaves no trace there.
-        model = find_model(config, root, cache.digests) if config.model or "export" in request.steps else None
+        model = None
+        if config.model or "export" in request.steps:
+            model = find_model(config, root, cache.digests, assume_unchanged=options.assume_unchanged)
         session = Session(cache, scratch, functools.partial(_executor, request, config, scratch, options))
         stack.callback(_trim, session, bound)
         stack.callback(session.stop)
@@ -116,7 +118,7 @@ def _bundle(
     def run_plan(journal: Journal) -> Outcome:
         prefix = f"{request.variant}: " if request.variant else ""
         scheduler = Scheduler(session, config.limits, journal, options.force, options.dry_run, options.observer, prefix)
-        return outcome.of_plan(Planner(request, config, model, output, scheduler, options.assume_unchanged))
+        return outcome.of_plan(Planner(request, config, model, output, scheduler))
 
     return _recorded(request, output, options, run_plan)
 

@@ -22,7 +22,7 @@ from pipeline.runner.journal import Journal
 from pipeline.runner.report import StepReport
 from pipeline.runner.session import Session
 from pipeline.runner.task import Cancelled
-from pipeline.steps import Action, Done, Job, Step, files_of
+from pipeline.steps import Action, Done, Job, Step
 from pipeline.store import tools
 from pipeline.store.cache import DamagedEntry, Entry
 
@@ -47,8 +47,6 @@ def cache_key(name: str, component: str | None, digests: Mapping[str, str]) -> s
 class _Timing:
     reason: str
     began: float = field(default_factory=time.monotonic)
-    #: For a free worker, between a job's first step and the rest of it.
-    waited: float = 0.0
 
 
 @dataclass
@@ -100,10 +98,20 @@ class Scheduler:
 
     def _settle(self, step: Step[Any]) -> None:
         try:
+            failures = [failure for need in step.needs if (failure := self._futures[need].exception())]
+            if stopped := next((part for part in self._parts(step) if part.status in ("failed", "skipped")), None):
+                self._report(step, stopped.status, stopped.reason)
+            if failures:
+                raise failures[0]
             values = {need: self._futures[need].result() for need in step.needs}
             self._futures[step].set_result(self._evaluate(step, values))
         except BaseException as error:  # noqa: BLE001 (`run` raises it, and so do the steps that wait for this one)
             self._futures[step].set_exception(error)
+
+    def _parts(self, step: Step[T]) -> list[StepReport]:
+        """The reports of the steps that do a part of this one's work."""
+        parts = (need for need in step.needs if (need.part_of, need.component) == (step.name, step.component))
+        return [self._reports[part] for part in parts if part in self._reports]
 
     def _evaluate(self, step: Step[T], values: Mapping[Step[Any], Any]) -> T:
         try:
@@ -192,20 +200,7 @@ class Scheduler:
             timing.began = time.monotonic()  # The wait for a free worker is not the step's time.
             self._announce(step, timing.reason)
 
-        if job.first is None:
-            return self.session.execute(step.label, job, self.limits, on_start, folder)
-        self._announce(step, timing.reason)
-        first = self._evaluate(job.first, {})
-        report = self._reports[job.first]
-        timing.began = self.session.began + report.started
-        if report.status == "cached":
-            timing.reason += f"; {job.first_reused}"
-
-        def on_resume() -> None:
-            timing.waited = time.monotonic() - timing.began - report.seconds
-
-        reading = replace(job, reads=[*job.reads, *files_of(first).values()])
-        return self.session.execute(step.label, reading, self.limits, on_resume, folder, first)
+        return self.session.execute(step.label, job, self.limits, on_start, folder)
 
     def _diagnose(self, job: Job[T]) -> str | None:
         try:
@@ -240,8 +235,9 @@ class Scheduler:
         if step.silent:
             return
         now = time.monotonic()
-        began, waited = (timing.began, timing.waited) if timing else (now, 0.0)
-        seconds, started = now - began - waited, began - self.session.began
+        began, parts = timing.began if timing else now, [part for part in self._parts(step) if part.seconds]
+        seconds = now - began + sum(part.seconds for part in parts)
+        started = min([began - self.session.began, *(part.started for part in parts)])
         report = StepReport(step.name, step.component, status, reason, seconds, started, step.label, step.part_of)
         self._reports[step] = report
         outcome = {"ran": f"done in {seconds:.1f} s", "failed": "failed"}.get(status, f"{status}, {reason}")
@@ -254,8 +250,7 @@ class Scheduler:
             self.observer(report)
 
     def _announce(self, step: Step[T], reason: str) -> None:
-        """A step that is part of a component's own has been announced with that."""
-        if not (step.silent or (step.part_of and step.component)):
+        if not step.silent:
             self._log(logging.INFO, step, reason)
 
     def _log(self, level: int, step: Step[T], message: str) -> None:

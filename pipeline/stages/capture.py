@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import logging
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +15,12 @@ from pipeline import cuda
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import digest_of
-from pipeline.errors import InputError, StageError
+from pipeline.errors import InputError, StageError, listing
 from pipeline.export import installation
 from pipeline.export.summary import ModelSummary
-from pipeline.recipes import footprint, registry
-from pipeline.recipes.footprint import Footprint
+from pipeline.recipes import inputs, registry, sources
 from pipeline.recipes.source import Source
+from pipeline.recipes.sources import SourceFile
 from pipeline.stages.graph import Files
 from pipeline.steps import Demands, Job, Step, data_of, files_of
 from pipeline.store import tools
@@ -29,7 +29,13 @@ from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
 if TYPE_CHECKING:
+    from pipeline.export.fingerprint import Fingerprint
     from pipeline.export.subject import Subject
+    from pipeline.recipes.loading import Loaded
+
+logger = logging.getLogger(__name__)
+
+_INPUTS = "model inputs"
 
 
 @dataclass(frozen=True)
@@ -38,14 +44,18 @@ class Model:
 
     source: Source
     files: dict[str, list[Stored]]
+    #: For `status`, which must not load the model: take it to be as it last was.
+    assumed_unchanged: bool = False
 
-    @property
-    def load(self) -> functools.partial[Subject]:
-        return functools.partial(load, self.source)
+    def load(self) -> Subject:
+        return _loaded(self.source).subject
 
-    def preload(self, gpu: str | None = None) -> functools.partial[Subject]:
+    def fingerprints(self) -> dict[str | None, Fingerprint]:
+        return _loaded(self.source).fingerprints
+
+    def preload(self, gpu: str | None = None) -> Callable[[], object]:
         """How a step loads the model, given the GPU that the step needs."""
-        return functools.partial(load if gpu else _load_for_cpu, self.source)
+        return functools.partial(_loaded if gpu else _load_for_cpu, self.source)
 
     @property
     def memory(self) -> int:
@@ -56,6 +66,27 @@ class Model:
     def reads(self) -> list[Stored]:
         return [file for files in self.files.values() for file in files]
 
+    @property
+    def inputs(self) -> dict[str, object]:
+        """Its part of a step's inputs. No absolute path is among them."""
+        source = self.source
+        settings = source.config.model_dump(
+            mode="json", exclude_unset=True, exclude={"model": {"path", "weights", "revision", "inputs"}}
+        )
+        settings["model"] |= {key: Path(settings["model"].get(key) or "").name for key in ("factory", "sample")}
+        names = [os.path.relpath(file.path, source.root) for file in self.files.get(_INPUTS, ())]
+        return {
+            **{label: [file.record.sha256 for file in files] for label, files in self.files.items()},
+            "model settings": [source.recipe, settings, names],
+            "installed packages": tools.installed_packages(),
+        }
+
+    def stale(self, _: Entry) -> str | None:
+        """For a job that runs the model's code. What arbitrary Python reads cannot be known, so it runs each time."""
+        if self.source.is_declared or self.assumed_unchanged:
+            return None
+        return "without model.inputs, only running the model shows whether it changed"
+
 
 @dataclass(frozen=True)
 class Captured:
@@ -63,7 +94,7 @@ class Captured:
 
     model: Model
     summary: ModelSummary
-    footprint: Footprint
+    imported: dict[str, SourceFile]
     samples: Files
 
     @property
@@ -72,9 +103,10 @@ class Captured:
 
     @property
     def definition_digest(self) -> str:
-        """What makes the model besides its weights, as far as that is the same on every machine."""
+        """The model's code, arguments and description, as far as those are the same on every machine."""
+        code = {name: file.sha256 for name, file in self.imported.items()}
         files = [file.record.sha256 for file in self.model.files.get("model files", ())]
-        return digest_of([self.footprint.user_sources, self.model.source.model.model_dump(mode="json")["args"], files])
+        return digest_of([code, self.model.source.model.model_dump(mode="json")["args"], files])
 
     def demands(self, *warm_ups: Callable[[], object], memory: int = 0, gpu: str | None = None) -> Demands:
         """Those of a job that needs the loaded model, and `memory` besides."""
@@ -84,92 +116,65 @@ class Captured:
 @dataclass(frozen=True)
 class _Found:
     summary: ModelSummary
-    footprint: Footprint
-    #: The working folder and the user's part of the import path.
-    folders: list[str]
+    imported: dict[str, SourceFile]
 
 
-def find_model(config: Config, root: Path, digests: Digests) -> Model:
+def find_model(config: Config, root: Path, digests: Digests, *, assume_unchanged: bool = False) -> Model:
     installation.assert_installed("loading a model")
     source = registry.locate(config, root)
+    named = (Path(each.rpartition(":")[0]) for each in (source.model.factory, source.model.sample) if each)
     try:
-        files = {label: [Stored(path, digests.of(path)) for path in paths] for label, paths in source.files.items()}
+        paths = {**source.files, "model code": [path for path in named if path.is_absolute()]}
+        paths[_INPUTS] = inputs.input_files(source.model.inputs or ())
+        files = {label: [Stored(path, digests.of(path)) for path in each] for label, each in paths.items()}
     except OSError as error:
         raise InputError(f"the model's file {error.filename} cannot be read: {error.strerror}.") from error
-    return Model(source, files)
+    return Model(source, files, assume_unchanged)
 
 
-def capture_step(model: Model, config: Config, digests: Digests, *, trusting: bool = False) -> Step[Captured]:
-    """With `trusting`, a model whose inputs are not all known is taken to be unchanged.
-
-    Without, even a dry run loads the model if it has to: only then can it tell which components a change affects.
-    """
-    source = model.source
-    settings = source.config.model_dump(
-        mode="json", exclude_unset=True, exclude={"model": {"path", "weights", "revision"}}
-    )
-    # Which files the code reads is known only once it has run. They are watched by path, in `stale`. That holds only
-    # while the same names lead to the same files: through links, from the working folder, and on the import path.
-    named = [
-        str(source.root),
-        *(each.rpartition(":")[0] for each in (source.model.factory, source.model.sample) if each),
-    ]
-    homes = [os.path.realpath(each) for each in named if Path(each).is_absolute()] if source.has_code else []
-    folders = [os.path.realpath(each) for each in (".", *footprint.users_folders(sys.path))] if source.has_code else []
-    inputs = {
-        **{label: [file.record.sha256 for file in files] for label, files in model.files.items()},
-        "model settings": [source.recipe, settings, homes],
-        "batch size": config.batch_size or 1,
-        "precision": config.precision,
-        "installed packages": tools.installed_packages(),
-    }
-
-    def stale(entry: Entry) -> str | None:
-        found = data_of(entry, _Found)
-        if not trusting and must_load(source, found.summary):
-            return "only loading the model can show whether it changed"
-        if not trusting and found.folders != folders:
-            return "the working folder or the import path changed"
-        return footprint.change(found.footprint, digests)
+def capture_step(model: Model, config: Config) -> Step[Captured]:
+    """Even a dry run loads the model if it has to: only then can it tell which components a change affects."""
 
     def result(entry: Entry) -> Captured:
         found = data_of(entry, _Found)
-        return Captured(model, found.summary, found.footprint, files_of(entry))
+        return Captured(model, found.summary, found.imported, files_of(entry))
 
+    axes = config.model_dump(include={"axes"})
+    settings = {"axes": axes, "batch size": config.batch_size or 1, "precision": config.precision}
     job = Job(
-        functools.partial(_capture, source, config, digests, folders),
+        functools.partial(_capture, model, config),
         result,
-        inputs,
+        model.inputs | settings,
         reads=model.reads,
         demands=Demands(preloads=[model.preload()], model_memory=model.memory),
-        stale=stale,
-        in_dry_run=not trusting,
+        stale=model.stale,
+        in_dry_run=not model.assumed_unchanged,
     )
     return Step("capture", None, lambda _: job, part_of="export", title="loading the model")
 
 
-def must_load(source: Source, summary: ModelSummary) -> bool:
-    """Whether the model may hold tensors that come from none of the files that we know of."""
-    return not source.complete or bool(source.model.factory and summary.loose_tensors)
-
-
 def assert_current(captured: Captured, digests: Digests) -> None:
     """Refuse to publish if the model's files or code changed while the run went on."""
-    changed = [f"{each.path.name} changed" for each in captured.model.reads if not each.is_unchanged(digests)]
-    if change := next(iter(changed), None) or footprint.changed_file(captured.footprint.inputs, digests):
-        raise StageError(f"{change} during the build, so the result would be stale.\nRun the same command again.")
+    changed = [each.path for each in captured.model.reads if not each.is_unchanged(digests)]
+    for file in () if captured.model.source.is_declared else captured.imported.values():
+        if file.path.is_file() and digests.of(file.path).sha256 != file.sha256:
+            changed.append(file.path)
+    if changed:
+        raise StageError(
+            f"{changed[0].name} changed during the build, so the result would be stale.\nRun the same command again."
+        )
 
 
-def load(source: Source) -> Subject:
-    from pipeline.recipes.loading import subject_of
+def _loaded(source: Source) -> Loaded:
+    from pipeline.recipes import loading
 
-    return subject_of(source)
+    return loading.load_once(source)
 
 
-def _load_for_cpu(source: Source) -> Subject:
-    """Load the model so that its process can still fork workers, unless the model's own code uses the GPU."""
+def _load_for_cpu(source: Source) -> object:
+    """Load and hash the model for the workers that are forked from this process. CUDA would prevent that."""
     cuda.avoid(hide_gpus=not source.may_need_gpu)
-    return load(source)
+    return _loaded(source).fingerprints
 
 
 def import_onnx() -> None:
@@ -183,9 +188,12 @@ def warm_up() -> None:
     trace.warm_up()
 
 
-def _capture(source: Source, config: Config, digests: Digests, folders: list[str], folder: Path) -> _Found:
+def _capture(model: Model, config: Config, folder: Path) -> _Found:
     from pipeline.export.survey import survey
 
-    summary = survey(load(source), config, folder)
-    listed = frozenset(path for paths in source.files.values() for path in paths)
-    return _Found(summary, footprint.collect(digests, listed), folders)
+    summary = survey(model.load(), model.fingerprints(), config, folder)
+    listed = {each.path.resolve() for each in model.reads}
+    left_out = [file.path.name for file in sources.imported.values() if file.path.resolve() not in listed]
+    if left_out and model.source.model.inputs is not None:
+        logger.warning("the model imports %s, which model.inputs leaves out: a change goes unseen", listing(left_out))
+    return _Found(summary, sources.imported)

@@ -7,18 +7,15 @@ import dataclasses
 import functools
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of, sizes_of
 from pipeline.errors import StageError
-from pipeline.recipes import footprint
 from pipeline.stages.capture import Captured, import_onnx, warm_up
 from pipeline.stages.graph import Graph, spans_of
-from pipeline.steps import Job, Step, data_of, files_of
-from pipeline.store import tools
+from pipeline.steps import Job, Step, Values, data_of, files_of
 from pipeline.store.cache import Entry
 
 if TYPE_CHECKING:
@@ -30,78 +27,84 @@ if TYPE_CHECKING:
 EXPORT_TOOLS = ("torch", "onnx", "onnxscript", "onnx-ir", "transformers", "numpy")
 
 
-@dataclass(frozen=True)
-class Exported:
-    outputs: tuple[TensorSpec, ...]
-    #: The limits under which the graph was compared at further sizes; `None` if it needed no such comparison.
-    probed_with: Mapping[str, float] | None
-
-
-def export_step(captured: Captured, name: str, limits: Mapping[str, float], needs: Sequence[Step[Any]]) -> Step[Graph]:
-    found = captured.summary.components[name]
-    spec = found.spec
-    # The weights and the samples' values are no part of a trace.
-    shaping = {
-        "model code": captured.footprint.code,
-        "what the model reads": captured.footprint.read_in_calls,
+def trace_step(captured: Captured, spec: ComponentSpec, needs: Sequence[Step[Any]]) -> Step[Entry]:
+    """The graph names its weights, and holds none."""
+    model, found = captured.model, captured.summary.components[spec.name]
+    inputs = {
+        # A family's own code gives one graph for any weights. A user's may make a constant of them.
+        **{label: value for label, value in model.inputs.items() if model.source.has_code or "weights" not in label},
         "model structure": found.structure,
         "precision": spec.precision,
         "tensors": dataclasses.replace(spec, weights_digest=None, precision="").to_json(),
         "axis ranges": [[captured.summary.ranges[axis] for axis in axes_of(spec.inputs)], found.derived, found.shapes],
-        "tool versions": tools.versions(*EXPORT_TOOLS),
     }
     narrow_copy = 2 * found.parameters if spec.precision in ("fp16", "bf16") else 0
-    trace = Job(
-        functools.partial(_trace, captured, name),
+    job = Job(
+        functools.partial(_trace, captured, spec),
         lambda entry: entry,
-        shaping,
+        inputs,
+        reads=model.reads,
         demands=captured.demands(warm_up, memory=narrow_copy),
+        stale=model.stale,
+        in_dry_run=model.source.has_code and not model.assumed_unchanged,
     )
+    return Step("trace", spec.name, lambda _: job, needs, part_of="export", title=f"trace {spec.name}")
+
+
+def export_step(
+    captured: Captured, spec: ComponentSpec, trace: Step[Entry], limits: Mapping[str, float]
+) -> Step[Graph]:
+    """Keyed on the traced graph and its tensors, so a change in the code that leaves both alone ends here."""
 
     def result(entry: Entry) -> Graph:
-        exported = dataclasses.replace(spec, outputs=data_of(entry, Exported).outputs)
+        exported = dataclasses.replace(spec, outputs=data_of(entry, tuple[TensorSpec, ...]))
         return Graph(exported, files_of(entry), {str(spec.samples): captured.samples[str(spec.samples)]})
 
-    job = Job(
-        functools.partial(_export, captured, name, limits),
-        result,
-        {"weights": spec.weights_digest, **shaping},
-        demands=captured.demands(import_onnx),
-        stale=lambda entry: None if data_of(entry, Exported).probed_with in (None, limits) else "limits changed",
-        first=Step("trace", name, lambda _: trace, part_of="export"),
-        first_reused="the traced graph is reused",
-    )
-    return Step("export", name, lambda _: job, needs)
+    def prepare(values: Values) -> Job[Graph]:
+        traced = files_of(values(trace))
+        return Job(
+            functools.partial(_export, captured, spec, values(trace), limits),
+            result,
+            {"weights": spec.weights_digest, "graph": {spec.onnx: traced[spec.onnx].record.sha256}},
+            reads=[*captured.model.reads, *traced.values()],
+            demands=captured.demands(import_onnx),
+        )
+
+    return Step("export", spec.name, prepare, [trace])
 
 
-def _trace(captured: Captured, name: str, folder: Path) -> Layout:
+def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     from pipeline.backends import arrays
     from pipeline.export import trace
     from pipeline.export.guards import Domain
 
-    found, samples = captured.summary.components[name], _samples(captured, name)
-    ranges = {axis: captured.summary.ranges[axis] for axis in axes_of(found.spec.inputs)}
-    domain = Domain(ranges, found.derived, [sizes_of(found.spec.inputs, sample.shapes) for sample in samples])
+    found, samples = captured.summary.components[spec.name], _samples(captured, spec.name)
+    ranges = {axis: captured.summary.ranges[axis] for axis in axes_of(spec.inputs)}
+    domain = Domain(ranges, found.derived, [sizes_of(spec.inputs, sample.shapes) for sample in samples])
     example = {key: arrays.to_tensor(value) for key, value in samples[trace.generic_example(domain)].inputs.items()}
-    graph, layout = trace.trace(_part_as_captured(captured, name).module, found.spec, example, domain)
-    (folder / found.spec.onnx).write_bytes(graph.SerializeToString(deterministic=True))
+    graph, layout = trace.trace(_part_as_captured(captured, spec.name).module, spec, example, domain)
+    (folder / spec.onnx).write_bytes(graph.SerializeToString(deterministic=True))
     return layout
 
 
-def _export(captured: Captured, name: str, limits: Mapping[str, float], folder: Path, traced: Entry) -> Exported:
+def _export(
+    captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mapping[str, float], folder: Path
+) -> tuple[TensorSpec, ...]:
     from pipeline.export import probes, weights
+    from pipeline.export.fingerprint import fingerprint
     from pipeline.export.layout import Layout
 
-    found, layout = captured.summary.components[name], data_of(traced, Layout)
-    spec = found.spec
+    found, layout = captured.summary.components[spec.name], data_of(traced, Layout)
+    part = _part_as_captured(captured, spec.name)
     shutil.copyfile(traced.folder / spec.onnx, folder / spec.onnx)
     if layout.slots:
-        weights.write_weights(folder / f"{spec.onnx}.data", captured.model.load().parts[name].module, layout.slots)
-    # Afterwards, because weights that are mapped from a file change when the file does.
-    _part_as_captured(captured, name)
+        weights.write_weights(folder / f"{spec.onnx}.data", part.module, layout.slots)
+    # Weights that are mapped from a file change when the file does, and we may not know of that file.
+    if not captured.model.source.is_declared and fingerprint(part.module, part.unused).weights != spec.weights_digest:
+        raise _changed(spec.name)
     if pending := probes.unsampled(layout.probes, [sizes_of(spec.inputs, shapes) for shapes in found.shapes]):
         _probe(captured, spec, pending, limits, folder)
-    return Exported(layout.outputs, limits if pending else None)
+    return layout.outputs
 
 
 def _probe(
@@ -134,16 +137,13 @@ def _samples(captured: Captured, name: str) -> list[Sample]:
 
 def _part_as_captured(captured: Captured, name: str) -> Part:
     """The loaded component. It must be the one that the step's key describes, or the cache would be poisoned."""
-    from pipeline.export.fingerprint import fingerprint
+    if captured.model.fingerprints()[name].weights != captured.summary.components[name].spec.weights_digest:
+        raise _changed(name)
+    return captured.model.load().parts[name]
 
-    part, found = captured.model.load().parts[name], captured.summary.components[name]
-    now = fingerprint(part.module, part.unused)
-    same_code = all(
-        captured.footprint.user_sources.get(key, value) == value for key, value in footprint.user_sources().items()
+
+def _changed(name: str) -> StageError:
+    return StageError(
+        f"{name} is not what it was when its samples were recorded: its files changed during the build, or it "
+        "loads differently each time.\nRun again with --force export. Draw random weights from torch's generator."
     )
-    if (now.structure, now.weights) != (found.structure, found.spec.weights_digest) or not same_code:
-        raise StageError(
-            f"{name} is not what it was when its samples were recorded: its files changed during the build, or it "
-            "loads differently each time.\nRun again with --force export. Draw random weights from torch's generator."
-        )
-    return part

@@ -140,12 +140,11 @@ def _component_job(
 def _whole_job(
     captured: Captured, candidates: Sequence[Candidate], metadata: Mapping[str, Any], limits: Mapping[str, float]
 ) -> Job[Comparison | None]:
-    summary, footprint = captured.summary, captured.footprint
+    summary = captured.summary
     inputs = {
-        "weights": summary.weights_digest,
-        "model code": [footprint.code, footprint.read_in_calls, summary.structure, summary.wiring],
+        **captured.model.inputs,
         "components": [candidate.inputs for candidate in candidates],
-        "samples": [digests_of(captured.samples), summary.ranges, captured.model.source.config.seed],
+        "samples": [digests_of(captured.samples), summary.ranges],
         "limits": limits,
     }
     return Job(
@@ -156,6 +155,7 @@ def _whole_job(
         demands=captured.demands(
             import_onnx, memory=sum(each.graph.size for each in candidates), gpu=candidates[0].gpu
         ),
+        stale=captured.model.stale,
     )
 
 

@@ -31,6 +31,7 @@ from pipeline.store.digests import Digests
 
 logger = logging.getLogger(__name__)
 
+ROOT_NAME = "enginesmith-cache-1"
 _PARTS = ("steps", "files", "runs", "locks", "digests")
 _BOUND_VARIABLE = "ENGINESMITH_CACHE_MAX_GIB"
 #: About three builds of a model with three billion parameters.
@@ -72,7 +73,7 @@ class Cache:
         chosen = folder or os.environ.get("ENGINESMITH_CACHE_DIR") or platformdirs.user_cache_dir("enginesmith")
         self.folder = Path(chosen).expanduser().absolute()
         # All is kept one level down, so that `prune` is safe in a folder that holds other things too.
-        self.root = self.folder / "enginesmith-cache-1"
+        self.root = self.folder / ROOT_NAME
         self.digests = Digests(self.root / "digests")
         self._run: Path | None = None
 

@@ -134,10 +134,15 @@ def run_subject(folder, subject, *, engine=True, **settings):
 def _run(folder, subject, config, engine):
     # Each real step is a fork of the process that loaded the model, so what one does to it never reaches the next.
     (folder / "trace").mkdir(parents=True)
-    summary = data_of(_entry(folder, survey(copy.deepcopy(subject), config, folder)), ModelSummary)
+    prints = loading.Loaded(subject).fingerprints
+    summary = data_of(_entry(folder, survey(copy.deepcopy(subject), prints, config, folder)), ModelSummary)
     files = {path.name: Stored(path, FileRecord(Span.of(path).size, "")) for path in folder.glob("*.safetensors")}
+    source = SimpleNamespace(is_declared=True, has_code=True)
     captured = Captured(
-        SimpleNamespace(load=lambda: copy.deepcopy(subject)), summary, SimpleNamespace(user_sources={}), files
+        SimpleNamespace(load=lambda: copy.deepcopy(subject), source=source, fingerprints=lambda: prints),
+        summary,
+        {},
+        files,
     )
     metadata = {
         "batch_size": summary.batch_size,
@@ -148,8 +153,8 @@ def _run(folder, subject, config, engine):
     }
     result = Exported(subject, folder, metadata, {}, {}, {})
     for name, part in subject.parts.items():
-        traced = _entry(folder / "trace", export._trace(captured, name, folder / "trace"))
-        outputs = export._export(captured, name, {}, folder, traced).outputs
+        traced = _entry(folder / "trace", export._trace(captured, summary.components[name].spec, folder / "trace"))
+        outputs = export._export(captured, summary.components[name].spec, traced, {}, folder)
         spec, spans = replace(summary.components[name].spec, outputs=outputs), folder_spans(folder)
         if engine:
             options = TensorRTConfig(gpus=["sm89"])

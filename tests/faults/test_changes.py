@@ -5,7 +5,6 @@ import os
 import shutil
 
 import numpy as np
-import pytest
 import safetensors.numpy
 
 from pipeline import load_bundle
@@ -39,7 +38,7 @@ def test_new_weights_of_the_same_size_and_mtime_redo_one_component_and_equal_a_c
 
     ran = project.build().assert_ok().steps("ran")
     assert set(ran) == {"export head", "build head", "verify head", "verify"} | PUBLISHING
-    assert ran["export head"] == "weights changed; the traced graph is reused"
+    assert ran["export head"] == "weights changed"
     assert ran["build head"] == "weights changed"
     shutil.rmtree(project / "cache")
     project.build(output="cold").assert_ok()
@@ -51,24 +50,15 @@ def test_an_imported_file_edited_behind_a_valid_pyc_rebuilds_what_it_changes(pro
     compileall.compile_file(project / "layers.py", quiet=1)
     keeping_size_and_mtime(project / "layers.py", lambda: project.edit("layers.py", "1.0", "3.0"))
     ran = project.build().assert_ok().steps("ran")
-    assert "model code" in ran["export encoder"]
+    assert ran["export encoder"] == "graph changed"
     assert ran["build encoder"] == "graph changed"
-    assert "build head" not in ran
-
-
-def test_a_data_file_or_a_variable_that_the_model_reads_is_an_input(project):
-    code = "import os\nGAIN = float(open('gain.txt').read()) * float(os.environ.get('GAIN', 1))\n"
-    (project / "layers.py").write_text(f"{code}def activation(x):\n    return x.tanh() * GAIN\n")
-    (project / "gain.txt").write_text("2")
-    project.build("--steps", "export").assert_ok()
-    (project / "gain.txt").write_text("3")
-    assert set(project.build("--steps", "export").assert_ok().steps("ran")) == {"export encoder", "stamp"}
-    assert "GAIN changed" in project.build("--dry-run", "--log-level", "verbose", env={"GAIN": "5"}).stderr
+    assert not {"export head", "build head"} & set(ran)
 
 
 def test_a_factory_that_loads_its_own_weights_is_loaded_on_every_run(project):
     factory = "\n\ndef load():\n    model = Net()\n    load_model(model, 'weights.safetensors')\n    return model\n"
     project.edit("model.py", "\n\ndef sample", f"\n\nfrom safetensors.torch import load_model{factory}\n\ndef sample")
+    project.edit("config.yaml", "  inputs: [layers.py]\n", "")
     project.edit("config.yaml", "model.py:Net\n  weights: weights.safetensors", "model.py:load")
     project.build("--steps", "export").assert_ok()
     keeping_size_and_mtime(project / "weights.safetensors", lambda: project.write_weights(encoder=1))
@@ -115,64 +105,44 @@ def with_gain(project, code):
     (project / "layers.py").write_text(f"{code}\ndef activation(x):\n    return x.tanh() * GAIN\n")
 
 
-def test_a_python_file_that_is_run_rather_than_imported_is_an_input(project):
-    by_path = "spec = importlib.util.spec_from_file_location('b', 'b.py'); b = importlib.util.module_from_spec(spec)"
-    with_gain(
-        project,
-        f"import importlib.util, runpy\n{by_path}\nspec.loader.exec_module(b)\nGAIN = runpy.run_path('a.py')['A']*b.B",
+def test_without_declared_inputs_any_change_is_seen_even_where_no_sample_shows_it(project):
+    project.edit("config.yaml", "  inputs: [layers.py]\n", "")
+    (project / "layers.py").write_text(
+        "import subprocess, torch\n"
+        "GAIN = float(subprocess.check_output('cat gain.txt', shell=True))\n"
+        "def activation(x):\n    return x.tanh() * torch.where(x.abs() > 50, GAIN, 1.0)\n"
     )
-    for a, b in ((1, 1), (2, 1), (2, 3)):
-        (project / "a.py").write_text(f"A = {a}")
-        (project / "b.py").write_text(f"B = {b}")
-        assert gain_of(project) == a * b
+    far = {"x": np.full((2, 1, 8), 1e4, np.float32)}
+    for gain, expected in (
+        (2, {"export encoder", "build encoder"}),
+        (3, {"export encoder", "build encoder"}),
+        (3, set()),
+    ):
+        (project / "gain.txt").write_text(str(gain))
+        ran = project.build().assert_ok().steps("ran")
+        assert {step for step in ran if step.startswith(("export", "build"))} == expected
+        with load_bundle(project / "out/onnx") as graphs:
+            assert np.abs(graphs["encoder"].run(far)["output"]).max() == 2 * gain
+    assert set(ran) == {"verify"}
 
 
-@pytest.mark.parametrize(
-    "way",
-    [
-        "working folder",
-        "import path",
-        pytest.param("link", marks=pytest.mark.slow),
-        pytest.param("shadow", marks=pytest.mark.slow),
-    ],
-)
-def test_a_name_that_leads_to_another_file_is_a_change(project, way):
-    with_gain(project, "GAIN = float(open('gain.txt').read())" if way == "working folder" else "from gain import GAIN")
-    for gain in (1, 2):
-        folder = project / f"v{gain}"
-        folder.mkdir()
-        (folder / "gain.txt").write_text(str(gain))
-        (folder / "gain.py").write_text(f"GAIN = {gain}")
-        if way == "link":
-            shutil.copy(project / "model.py", folder)
-            (project / "current").unlink(missing_ok=True)
-            (project / "current").symlink_to(folder)
-            assert (
-                gain_of(
-                    project,
-                    "--set",
-                    "model.factory=current/model.py:Net",
-                    "--set",
-                    "model.sample=current/model.py:sample",
-                )
-                == gain
-            )
-        elif way == "working folder":
-            assert gain_of(project, cwd=folder) == gain
-        else:
-            path = folder if way == "import path" else f"{project / 'v2'}:{project / 'v1'}"
-            assert gain_of(project, env={"PYTHONPATH": str(path)}) == gain
-
-
-def test_a_data_file_rewritten_after_it_was_read_publishes_nothing_and_poisons_nothing(project):
-    rewrite = "subprocess.run('[ -e once ] || { sleep 0.1; printf 3 > gain.txt; touch once; }', shell=True)"
-    with_gain(project, f"import subprocess\nGAIN = float(open('gain.txt').read())\n{rewrite}")
-    (project / "gain.txt").write_text("2")
-    before = project.published()
-    project.build("--steps", "export").assert_fails(1, "gain.txt changed during the build")
-    assert project.published() == before
+def test_declared_inputs_are_watched_by_name_and_content_and_may_hold_the_output(project):
+    with_gain(project, "import pathlib\nGAIN = 2.0 if pathlib.Path('notes/tuned').exists() else 3.0")
+    project.edit("config.yaml", "[layers.py]", "[.]")
+    (project / "notes").mkdir()
+    (project / "notes/tuned").touch()
+    assert gain_of(project) == 2
+    log = (project / "out/pipeline.log").read_text()
+    assert gain_of(project) == 2
+    assert "[worker" not in (project / "out/pipeline.log").read_text()[len(log) :]
+    (project / "notes/tuned").rename(project / "notes/tuned.old")
     assert gain_of(project) == 3
-    assert "earlier export" in project.run("status", "out").assert_ok().stdout
+    project.build("--set", "model.inputs=[gone]").assert_fails(2, "model.inputs lists", "gone")
+
+
+def test_an_imported_file_that_the_declared_inputs_leave_out_is_named(project):
+    result = project.build("--steps", "export", "--dry-run", "--set", "model.inputs=[]").assert_ok()
+    assert "imports layers.py, which model.inputs leaves out" in result.stderr
 
 
 def test_a_bundle_that_a_new_matrix_leaves_behind_is_named_and_never_the_default(project):
