@@ -24,7 +24,7 @@ from pipeline.export.recording import Recorded, Recording, Tensors
 from pipeline.export.subject import Subject
 from pipeline.store.tools import is_installed, is_standard
 from pipeline.wiring import structure
-from pipeline.wiring.calls import Call, invoke
+from pipeline.wiring.calls import Call, bind, invoke, name_arguments, needs_positions
 from pipeline.wiring.routes import route
 from pipeline.wiring.structure import Template
 
@@ -42,6 +42,8 @@ def draw(subject: Subject, batch_size: int, sizes: Sizes) -> dict[str, Any]:
     """The model's inputs at some sizes, on the CPU and with floats in fp32."""
     try:
         inputs = subject.sample(batch_size, **sizes)
+        if isinstance(inputs, list | tuple) and needs_positions(subject.model):
+            inputs = name_arguments(subject.model, tuple(inputs), {})
     except EnginesmithError:
         raise
     except Exception as error:
@@ -61,8 +63,9 @@ def draw(subject: Subject, batch_size: int, sizes: Sizes) -> dict[str, Any]:
 def call_model(subject: Subject, inputs: Mapping[str, Any]) -> Any:
     """Call the model on copies of the inputs, since it may change them in place."""
     copies = _map_tensors(dict(inputs), torch.clone)
+    args, kwargs = bind(subject.model, copies) if needs_positions(subject.model) else ([], copies)
     with torch.no_grad():
-        return subject.run(copies) if subject.run else subject.model(**copies)
+        return subject.run(copies) if subject.run else subject.model(*args, **kwargs)
 
 
 def replay(module: torch.nn.Module, arguments: Template, inputs: Tensors) -> dict[str, torch.Tensor]:

@@ -14,6 +14,7 @@ from pipeline import compare
 from pipeline.backends import arrays
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
+from pipeline.contract.metadata import RESERVED_KEYS
 from pipeline.contract.tensors import format_shape
 from pipeline.errors import InputError, StageError, listing, nearest, summary
 from pipeline.export import precision
@@ -25,6 +26,7 @@ from pipeline.export.signature import AxisTable, infer_signature
 from pipeline.export.subject import Subject
 from pipeline.export.summary import ComponentSummary, ModelSummary
 from pipeline.store.samples import Sample, write_samples
+from pipeline.wiring.weights import METADATA_KEY, weight_checks
 
 #: An overflow in one row of many can stay under the ceilings. Above this worst error, the model is watched for one.
 _SUSPECT = 0.05
@@ -73,10 +75,19 @@ def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: C
         batch_size=batch_size,
         precision=config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
         wiring=dict(subject.wiring),
-        described=dict(subject.describe(recordings[0], batch_size, precisions)) if subject.describe else {},
+        described=_described(subject, recordings[0], batch_size, precisions),
         size=sum(each.numel() * each.element_size() for each in tensors),
         weights_digest=prints[None].weights,
     )
+
+
+def _described(subject: Subject, usual: Recording, batch_size: int, precisions: Mapping[str, str]) -> dict[str, Any]:
+    own = dict(subject.describe(usual, batch_size, precisions)) if subject.describe else {}
+    if taken := sorted(own.keys() & RESERVED_KEYS):
+        raise InputError(f"the recipe gives the metadata key {taken[0]}, which is enginesmith's.\nRename it.")
+    return own | {
+        METADATA_KEY: weight_checks(subject.model, {name: each.module for name, each in subject.parts.items()})
+    }
 
 
 def _assert_sizes_are_used(subject: Subject, config: Config, recordings: Sequence[Recording]) -> None:

@@ -20,6 +20,7 @@ from pipeline.export.subject import Part, Subject
 from pipeline.recipes import registry, sources
 from pipeline.recipes.source import Source
 from pipeline.wiring.calls import without_kv_cache
+from pipeline.wiring.wrappers import submodule, unwrapped, without_wrappers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,26 +84,25 @@ def _make_reference(module: nn.Module) -> None:
     if any(isinstance(child, torch.jit.ScriptModule) for child in module.modules()):
         raise InputError("the model holds TorchScript, which torch.export cannot trace.\nReturn the plain nn.Module.")
     module.to("cpu").float().eval()
+    _for_life.enter_context(without_wrappers(module))
 
 
 def _split(subject: Subject, paths: Sequence[str]) -> Subject:
     """Make the listed submodules the components, or else the whole model."""
-    # What DataParallel and torch.compile wrap is the model.
-    model = subject.model
-    while isinstance(model, nn.DataParallel) or "_orig_mod" in model._modules:
-        model = model.module if isinstance(model, nn.DataParallel) else model.get_submodule("_orig_mod")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    named = (
-        {path: path for path in paths} if paths and (list(paths) != ["model"] or "model" in modules) else {"model": ""}
-    )
+    model = unwrapped(subject.model)
+    is_whole = not paths or (list(paths) == ["model"] and "model" not in model._modules)
+    named, modules = {"model": ""} if is_whole else {path: path for path in paths}, {}
     for name, path in named.items():
-        if path not in modules or not name or any(character in name for character in "/\\:"):
+        with contextlib.suppress(AttributeError):
+            modules[name] = submodule(model, path)
+        if name not in modules or not name or any(character in name for character in "/\\:"):
             raise InputError(
-                f"the model has no submodule '{path}' to serve as a component.{nearest(path, modules)}\n"
+                f"the model has no submodule '{path}' to serve as a component."
+                f"{nearest(path, dict(model.named_modules()))}\n"
                 f"Its submodules are {listing(dict(model.named_children())) or 'none'}."
             )
-    for (outer, first), (inner, second) in itertools.permutations(named.items(), 2):
-        if second.startswith(f"{first}.") or modules[first] is modules[second]:
+    for outer, inner in itertools.permutations(named, 2):
+        if inner.startswith(f"{outer}.") or modules[outer] is modules[inner]:
             raise InputError(f"the component {inner} is {outer} or lies inside it.\nList only one of them.")
-    parts = {name: Part(modules[path]) for name, path in named.items()}
+    parts = {name: Part(module) for name, module in modules.items()}
     return dataclasses.replace(subject, model=model, parts=parts, wiring={"kind": "submodules", "paths": named})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import pickle
 import re
 import struct
@@ -15,6 +16,7 @@ from torch import nn
 
 from pipeline.errors import InputError, listing, summary
 from pipeline.recipes.checkpoints import is_safetensors
+from pipeline.wiring.wrappers import WRAPPED_NAMES
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
 #: What DataParallel, torch.compile and a Lightning module put before each name.
@@ -37,7 +39,7 @@ def load_weights(model: nn.Module, files: Sequence[Path]) -> None:
         if path.suffix.lower() != ".json":
             state |= _read(path)
     own = model.state_dict(keep_vars=True)
-    state = _without_prefixes(state, own)
+    state = _as_named_in(state, own)
     # A file may hold tied weights under one of their names only.
     present = {id(own[name]): name for name in state if name in own}
     faults = {
@@ -87,10 +89,19 @@ def _read(path: Path) -> dict[str, Any]:
     return {str(name): value for name, value in loaded.items()}
 
 
-def _without_prefixes(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Strip a wrapper's prefixes, as far as that makes the names fit better."""
+def _as_named_in(state: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's tensors under the model's names, where the two differ in their wrappers."""
+
+    def bare(name: str) -> tuple[str, ...]:
+        return tuple(part for part in name.split(".") if part not in WRAPPED_NAMES)
+
+    counts = collections.Counter(map(bare, own))
+    names = {bare(name): name for name in own if counts[bare(name)] == 1}
     candidates = [state]
     while state and (prefix := next((p for p in _PREFIXES if all(name.startswith(p) for name in state)), None)):
         state = {name.removeprefix(prefix): value for name, value in state.items()}
         candidates.append(state)
+    renamed = [{names.get(bare(name), name): value for name, value in each.items()} for each in candidates]
+    # A renaming that gave two tensors one name would lose one of them.
+    candidates += [each for each in renamed if len(each) == len(state)]
     return max(candidates, key=lambda candidate: len(candidate.keys() & own.keys()))

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
-from pipeline.errors import InputError
-from pipeline.wiring import structure
+from pipeline.errors import InputError, listing
+from pipeline.wiring import structure, weights
 from pipeline.wiring.calls import Call
 from pipeline.wiring.routes import find_wiring
+from pipeline.wiring.wrappers import submodule, unwrapped, without_wrappers
+
+logger = logging.getLogger(__name__)
 
 Run = Callable[[Mapping[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 #: What transformers adds to calls. With these values, they ask for what the graph does anyway.
 _NEUTRAL = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
+#: A wiring reads a model and then patches it. Another thread must not come in between.
+_attaching = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -31,34 +41,45 @@ def attached(
             "Call its components with `run`, or export the model with enginesmith."
         )
     wiring = find_wiring(metadata["wiring"].get("kind"))
-    if hasattr(wiring, "model_of"):
-        model = wiring.model_of(model)
-    elif not isinstance(model, torch.nn.Module):
+    inner = unwrapped(model) if isinstance(model, nn.Module) else model
+    inner = wiring.model_of(inner) if hasattr(wiring, "model_of") else inner
+    if not isinstance(inner, nn.Module):
         raise InputError(
-            f"attach takes a torch.nn.Module, not a {type(model).__name__}.\n"
+            f"attach takes a torch.nn.Module, not a {type(inner).__name__}.\n"
             "Give the model that the bundle was built from."
         )
-    calls = {name: _stand_in(spec, runs[name], model) for name, spec in components.items()}
+    paths = metadata["wiring"].get("paths", {})
+    calls = {name: _stand_in(spec, runs[name], inner, paths.get(name, "")) for name, spec in components.items()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(wiring.route(model, metadata["wiring"], calls))
-        if hasattr(wiring, "checked"):
-            stack.enter_context(wiring.checked(model, metadata, list(components)))
+        with _attaching:
+            stack.enter_context(without_wrappers(model if isinstance(model, nn.Module) else inner))
+            stack.enter_context(wiring.route(inner, metadata["wiring"], calls))
+            if hasattr(wiring, "checked"):
+                stack.enter_context(wiring.checked(inner, metadata, list(components)))
+        if others := weights.with_other_weights(inner, metadata.get(weights.METADATA_KEY, {})):
+            logger.warning(
+                "this %s has other weights than the bundle in %s. The engines compute with the bundle's. "
+                "Attach the model that it was built from, or build again from this one.",
+                type(inner).__name__,
+                listing(others),
+            )
         yield
 
 
-def _stand_in(spec: ComponentSpec, run: Run, model: Any) -> Call:
+def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str) -> Call:
     assert spec.call is not None
     recorded, result, widened = spec.call["arguments"], spec.call["result"], spec.call["dtypes"]
     dtypes = {tensor.name: tensor.dtype for tensor in spec.inputs}
-    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    model_dtype = next((each.dtype for each in parameters if each.is_floating_point()), torch.float32)
+    model_dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+
+    is_neutral = functools.cache(lambda name, value: _is_neutral(submodule(model, path), name, value))
 
     def call(arguments: dict[str, Any]) -> Any:
         try:
             tensors, given = structure.flatten_arguments(arguments)
         except structure.Unsupported as error:
             raise InputError(f"{spec.name} cannot take this call: {error}. Call it as it was exported.") from error
-        _assert_same_call(spec.name, recorded, given)
+        _assert_same_call(spec.name, recorded, given, is_neutral)
         # The engine has its own precision. Its callers keep theirs.
         floats = [tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()]
         outputs = run({name: _as_float(tensor, dtypes[name]) for name, tensor in tensors.items()})
@@ -76,13 +97,25 @@ def _as_float(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     return arrays.cast(tensor, dtype) if tensor.is_floating_point() and arrays.is_float(dtype) else tensor
 
 
-def _assert_same_call(component: str, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def _is_neutral(module: nn.Module, name: str, value: Any) -> bool:
+    """Whether passing an argument does the same as leaving it out. Outside transformers, only its default does."""
+    parameter = inspect.signature(module.forward).parameters.get(name)
+    if parameter is not None and value is parameter.default:
+        return True
+    if not any(kind.__module__.startswith("transformers") for each in module.modules() for kind in type(each).__mro__):
+        return False
+    return value in (None, _NEUTRAL[name]) if name in _NEUTRAL else value is None and parameter is None
+
+
+def _assert_same_call(
+    component: str, recorded: Mapping[str, Any], given: Mapping[str, Any], is_neutral: Callable[[str, Any], bool]
+) -> None:
     """A Python argument is baked into the graph, so another value must not pass unnoticed."""
     for name in {**recorded, **given}:
         then, now = recorded.get(name), given.get(name)
         if structure.canonical(then) == structure.canonical(now):
             continue
-        if None in (then, now) and (then or now) in ({"constant": None}, {"constant": _NEUTRAL.get(name)}):
+        if None in (then, now) and "constant" in (lone := then or now or {}) and is_neutral(name, lone["constant"]):
             continue
         raise InputError(
             f"{component}: the argument '{name}' is {structure.describe(now)} in this call, but was "

@@ -16,6 +16,9 @@ Call = Callable[[dict[str, Any]], Any]
 
 _Parameter = inspect.Parameter
 _state = threading.local()
+_lock = threading.RLock()
+#: For each patched attribute, its values from the oldest to the newest. Its own value, if it had one, is under `None`.
+_layers: dict[tuple[int, str], dict[object, Any]] = {}
 
 
 def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,65 +34,101 @@ def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str
     return named
 
 
-def invoke(module: nn.Module, arguments: Mapping[str, Any]) -> Any:
-    """Call the module itself with named arguments. Nothing inside it is intercepted."""
+def bind(module: nn.Module, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The reverse of `name_arguments`. `*args` takes what is under its name, or else what no other parameter takes."""
     kwargs, args = dict(arguments), []
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    has_rest = any(each.kind is _Parameter.VAR_POSITIONAL and each.name in kwargs for each in parameters)
-    for parameter in parameters:
+    parameters = inspect.signature(module.forward).parameters
+    names = {each.kind: name for name, each in parameters.items()}
+    rest_name = names.get(_Parameter.VAR_POSITIONAL)
+    if rest_name and rest_name not in kwargs and _Parameter.VAR_KEYWORD not in names:
+        kwargs[rest_name] = [kwargs.pop(name) for name in arguments if name not in parameters]
+    rest = kwargs.pop(rest_name or "", ())
+    rest = rest if isinstance(rest, list | tuple) else [rest]
+    for parameter in parameters.values():
         if parameter.kind is _Parameter.VAR_POSITIONAL:
-            args += kwargs.pop(parameter.name, ())
+            args += rest
         elif parameter.kind is _Parameter.POSITIONAL_ONLY or parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD:
+            is_required = parameter.default is _Parameter.empty
+            if is_required and parameter.name not in kwargs:
+                break  # The call says what is missing.
             # Hooks see positional arguments only, so required ones go by position, as callers mostly write them.
-            if not (has_rest or parameter.kind is _Parameter.POSITIONAL_ONLY or _is_required(parameter, kwargs)):
+            if not (is_required or rest or parameter.kind is _Parameter.POSITIONAL_ONLY):
                 break
             args.append(kwargs.pop(parameter.name, parameter.default))
+    return args, kwargs
+
+
+def needs_positions(module: nn.Module) -> bool:
+    """Whether its forward has parameters that no keyword reaches."""
+    kinds = {each.kind for each in inspect.signature(module.forward).parameters.values()}
+    return bool(kinds & {_Parameter.POSITIONAL_ONLY, _Parameter.VAR_POSITIONAL})
+
+
+def invoke(module: nn.Module, arguments: Mapping[str, Any]) -> Any:
+    """Call the module itself with named arguments. Nothing inside it is intercepted."""
+    args, kwargs = bind(module, arguments)
     with direct():
         return module(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def direct() -> Iterator[None]:
+def direct() -> contextlib.AbstractContextManager[None]:
     """Let this thread's calls reach the modules themselves."""
-    before = getattr(_state, "direct", False)
-    _state.direct = True
-    try:
-        yield
-    finally:
-        _state.direct = before
+    return patched(_state, "direct", True)
 
 
 @contextlib.contextmanager
 def intercept(module: nn.Module, call: Call) -> Iterator[None]:
-    """Send `module(...)` and `module.forward(...)` to `call`. The module's hooks count as part of it."""
+    """Within the `with` block, send `module(...)` and `module.forward(...)` to `call`, and give what that returns.
 
-    def stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            if getattr(_state, "direct", False):
-                return original(*args, **kwargs)
-            return call(name_arguments(module, args, kwargs))
+    `call` gets one dict: the arguments by name, but for those that equal their default. The module's hooks count as
+    part of the module, and do not run.
+    """
 
-        return dispatch
+    def stand_in(_: object, /, *args: Any, **kwargs: Any) -> Any:
+        return call(name_arguments(module, args, kwargs))
 
-    with (
-        patched(module, "forward", stand_in(module.forward)),
-        patched(module, "_call_impl", stand_in(module._call_impl)),
-    ):
+    with redirected(module, "forward", stand_in), redirected(module, "_call_impl", stand_in):
+        yield
+
+
+@contextlib.contextmanager
+def redirected(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Send a method's calls to `function`, with the method that it replaces as the first argument.
+
+    Where several threads redirect one method, each gets its own function. Any other thread gets the latest.
+    """
+    key, method = f"{id(owner)}.{name}", getattr(owner, name)
+    original = getattr(method, "_before_redirection", method)
+    own = functools.partial(function, getattr(_state, key, original))
+
+    @functools.wraps(original, updated=())
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (original if getattr(_state, "direct", False) else getattr(_state, key, own))(*args, **kwargs)
+
+    vars(dispatch)["_before_redirection"] = original
+    with patched(_state, key, own), patched(owner, name, dispatch):
         yield
 
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+    """Give one object another attribute for a while. Patches of several threads may end in any order."""
+    attributes, token = vars(owner), object()
+    key = id(attributes), name
+    with _lock:
+        layers = _layers.setdefault(key, {None: attributes[name]} if name in attributes else {})
+        layers[token] = attributes[name] = value
     try:
         yield
     finally:
-        del attributes[name]
-        attributes.update(before)
+        with _lock:
+            del layers[token]
+            if layers:
+                attributes[name] = next(reversed(layers.values()))
+            else:
+                attributes.pop(name, None)
+            if layers.keys() <= {None}:
+                del _layers[key]
 
 
 @contextlib.contextmanager
@@ -105,7 +144,3 @@ def without_kv_cache(model: nn.Module) -> Iterator[None]:
 
 def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and type(value) in (int, float, str) and value == default)
-
-
-def _is_required(parameter: inspect.Parameter, given: Mapping[str, Any]) -> bool:
-    return parameter.default is _Parameter.empty and parameter.name in given

@@ -10,6 +10,7 @@ from torch import nn
 
 from pipeline.errors import InputError
 from pipeline.wiring.calls import Call, intercept, without_kv_cache
+from pipeline.wiring.wrappers import submodule
 
 KIND = "submodules"
 
@@ -20,7 +21,7 @@ def route(model: nn.Module, wiring: Mapping[str, Any], calls: Mapping[str, Call]
         stack.enter_context(without_kv_cache(model))
         for name, path in wiring["paths"].items():
             try:
-                module = model.get_submodule(path)
+                module = submodule(model, path)
             except AttributeError as error:
                 raise InputError(
                     f"the component {name} stands for the submodule '{path}', which this {type(model).__name__} "

@@ -41,6 +41,16 @@ def test_each_usual_form_loads(tmp_path, name, save):
     torch.testing.assert_close(loaded(tmp_path / name), state, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("saved", ["", "module.", "_orig_mod.module."])
+@pytest.mark.parametrize("inner", ["0.", "0._orig_mod.", "0.module."])
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel, torch.compile])
+def test_the_file_and_the_model_need_not_have_the_same_wrappers(tmp_path, saved, inner, wrap):
+    state, model = net().state_dict(), net()
+    save_file(prefixed(state, saved + inner), tmp_path / "w.safetensors")
+    loaded(tmp_path / "w.safetensors", wrap(nn.Sequential(wrap(model))))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
 def test_shards_load_from_their_index_or_their_folder(tmp_path):
     state = net().state_dict()
     homes = {name: f"model-{name[0]}-of-3.safetensors" for name in state}

@@ -1,5 +1,8 @@
 """`attach`: the model's own forward runs the engines."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -48,6 +51,60 @@ def test_a_model_in_another_precision_keeps_it(bundle, model, dtype):
     with bundle.attach(model.to(dtype)):
         result = model(X.to(dtype))
     torch.testing.assert_close(result, expected.to(dtype), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_other_weights_are_noticed_in_any_precision_and_the_same_ones_are_not(bundle, model, dtype, caplog):
+    with bundle.attach(model.to(dtype)):
+        assert not caplog.text
+    model.head.weight *= 1.02
+    with bundle.attach(model):
+        assert "other weights than the bundle in head." in caplog.text
+
+
+def test_freed_weights_are_not_taken_for_other_ones(bundle, model, caplog):
+    expected = model(X)
+    with bundle.attach(model.to("meta")):
+        torch.testing.assert_close(model(X), expected)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel])
+def test_a_wrapped_model_is_attached_as_the_plain_one(bundle, model, wrap, caplog):
+    expected, calls = model(X), []
+    model.encoder.linear.register_forward_hook(lambda *_: calls.append(1))
+    model.encoder = wrap(model.encoder)
+    wrapped = wrap(model)
+    before = [dict(vars(module)) for module in wrapped.modules()]
+    with bundle.attach(wrapped):
+        torch.testing.assert_close(wrapped(X), expected)
+    assert (calls, caplog.text, [vars(module) for module in wrapped.modules()]) == ([], "", before)
+
+
+def test_threads_that_attach_one_model_run_their_own_bundles_and_may_leave_in_any_order(bundle, model, cpu_pack):
+    expected, before = model(X), [set(vars(module)) for module in model.modules()]
+    first_is_in, second_is_in = threading.Event(), threading.Event()
+    closed = load_bundle(cpu_pack)
+    closed.close()
+
+    def first():
+        with bundle.attach(model):
+            first_is_in.set()
+            assert second_is_in.wait(60)
+            return model(X)
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(first)
+        assert first_is_in.wait(60)
+        with closed.attach(model):
+            second_is_in.set()
+            torch.testing.assert_close(result.result(), expected)
+            # A thread that attached nothing follows whoever did.
+            for call in (lambda: model(X), pool.submit(model, X).result):
+                with pytest.raises(InputError, match="its bundle is closed"):
+                    call()
+    assert [set(vars(module)) for module in model.modules()] == before
+    torch.testing.assert_close(model(X), expected)
 
 
 def test_a_model_without_the_component_is_refused_and_left_alone(bundle, model):

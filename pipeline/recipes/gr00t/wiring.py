@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from torch import nn
 
 from pipeline.contract.deployment import assert_grid_thw_matches, assert_horizon_matches, horizon_of, resolve_batch
 from pipeline.errors import InputError
-from pipeline.wiring.calls import Call, intercept, patched
+from pipeline.wiring.calls import Call, intercept, redirected
+from pipeline.wiring.wrappers import unwrapped
 
 #: The action head's components: the submodule that each stands for, and its inputs in the order of that one's own.
 HEAD = {
@@ -34,6 +35,7 @@ def model_of(policy: Any) -> Any:
     """The module that has the backbone and the action head, within whatever wraps it."""
     found = policy
     for _ in range(4):
+        found = unwrapped(found) if isinstance(found, nn.Module) else found
         if all(isinstance(getattr(found, name, None), nn.Module) for name in ("backbone", "action_head")):
             return found
         found = next(
@@ -56,11 +58,11 @@ def route(policy: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> 
     with contextlib.ExitStack() as stack:
         if "llm" in calls:
             forward = functools.partial(_backbone, qwen_of(model.backbone), calls)
-            stack.enter_context(patched(model.backbone, "forward", forward))
+            stack.enter_context(redirected(model.backbone, "forward", forward))
         for name, (path, inputs) in HEAD.items():
             if name in calls:
                 stand_in = functools.partial(_head_call, calls[name], inputs)
-                stack.enter_context(intercept(getattr(model.action_head, path), stand_in))
+                stack.enter_context(intercept(unwrapped(getattr(model.action_head, path)), stand_in))
         yield
 
 
@@ -69,16 +71,15 @@ def checked(model: Any, metadata: Mapping[str, Any], components: Collection[str]
     """The contract's checks: of the horizon at once, and of the batch and the image grid on each call."""
     with _as_input_error():
         assert_horizon_matches(metadata, horizon_of(model.action_head), source=_SOURCE, place=_PLACE)
-    forward = model.backbone.forward
 
-    def checked_forward(inputs: Mapping[str, Any]) -> Any:
+    def checked_forward(forward: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
         with _as_input_error():
             batch_size = resolve_batch(metadata, len(inputs["input_ids"]), source=_SOURCE, place=_PLACE)
             if "vit" in components and metadata.get("vit_grid_thw"):
                 _assert_same_cameras(metadata["vit_grid_thw"], inputs["image_grid_thw"].tolist(), batch_size)
         return forward(inputs)
 
-    with patched(model.backbone, "forward", checked_forward):
+    with redirected(model.backbone, "forward", checked_forward):
         yield
 
 
@@ -107,7 +108,7 @@ def _head_call(call: Call, inputs: tuple[str, ...], arguments: dict[str, Any]) -
     return call(dict(zip(names, values, strict=True)))["output"]
 
 
-def _backbone(qwen: Any, calls: Mapping[str, Call], inputs: Mapping[str, Any]) -> Any:
+def _backbone(qwen: Any, calls: Mapping[str, Call], _: object, inputs: Mapping[str, Any]) -> Any:
     from transformers import BatchFeature
 
     if inputs.get("pixel_values_videos") is not None:

@@ -16,6 +16,8 @@ import torch
 
 from pipeline.wiring.calls import Call, intercept, invoke, without_kv_cache
 
+_RESTATED = ("attention_mask", "position_ids", "logits_to_keep")
+
 
 @contextlib.contextmanager
 def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
@@ -46,7 +48,7 @@ def can_restate(model: Any, sample: Mapping[str, Any]) -> bool:
 
 
 def _restated(call: Call, arguments: dict[str, Any]) -> Any:
-    given = {name: value for name, value in arguments.items() if value is not None}
+    given = {name: value for name, value in arguments.items() if value is not None or name not in _RESTATED}
     ids, keep, positions = given.get("input_ids"), given.pop("logits_to_keep", 0), given.pop("position_ids", None)
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or type(keep) is not int:
         return call(arguments)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.wiring.calls import Call, intercept, name_arguments, without_kv_cache
+from pipeline.wiring.wrappers import unwrapped
 
 
 class Decoder(nn.Module):
@@ -39,7 +40,7 @@ class Decoder(nn.Module):
 
 @contextlib.contextmanager
 def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
-    encoder = model.get_encoder()
+    encoder = unwrapped(model.get_encoder())
     encoder_takes = {*inspect.signature(encoder.forward).parameters, model.main_input_name}
 
     def masked(arguments: dict[str, Any], like: torch.Tensor | None) -> dict[str, Any]:
