@@ -62,6 +62,19 @@ class Domain:
             groups = [group for group in groups if group not in tied] + [[*itertools.chain(*tied), axis]]
         return groups
 
+    def product(self, axes: Sequence[str], constants: Sequence[int] = ()) -> Iterator[Point]:
+        """Every combination of sizes. If those are too many, the ends, those around some constants, and a spread."""
+        sizes = [self.ranges[axis].sizes for axis in axes]
+        if math.prod(map(len, sizes)) <= _MOST_POINTS:
+            return itertools.product(*sizes)
+        share = int(_MOST_POINTS ** (1 / len(sizes))) // 2
+        near = {each + shift for each in constants for shift in (-1, 0, 1)}
+        thinned = (
+            {*each[:share], *each[:: len(each) // share + 1], each[-1], *filter(each.__contains__, near)}
+            for each in sizes
+        )
+        return itertools.product(*map(sorted, thinned))
+
     def _are_tied(self, first: str, second: str) -> bool:
         """Axes that are free of each other were sampled with each at either end."""
         corners = itertools.product(*((self.ranges[axis].min, self.ranges[axis].max) for axis in (first, second)))
@@ -75,7 +88,7 @@ def check_guards(name: str, program: Any, inputs: Sequence[TensorSpec], domain: 
     if not domain.ranges:
         return []
     environment = values[0].fake_mode.shape_env
-    symbols = _axes_of_symbols(environment, inputs)
+    symbols = axes_of_symbols(program, inputs)
     dimensions = [
         _Condition(size <= 1, symbols, domain) for size in _dimensions(program) if size.free_symbols <= set(symbols)
     ]
@@ -107,6 +120,13 @@ def input_values(program: Any) -> list[Any]:
     return [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
 
 
+def function_of(expression: Any, symbols: Mapping[Any, str], axes: Sequence[str]) -> Callable[..., Any]:
+    """An expression over the tracer's symbols, as a function of the sizes of some axes."""
+    # Symbols of one axis take one value. The source holds only what torch's own printer wrote.
+    bound = ", ".join(f"{each}=point[{axes.index(symbols[each])}]" for each in expression.free_symbols)
+    return eval(f"lambda *point: (lambda {bound}: {PythonPrinter().doprint(expression)})()", dict(SYMPY_INTERP))
+
+
 class _Condition:
     """An expression over the tracer's symbols, as a function of the axes that it mentions."""
 
@@ -115,10 +135,7 @@ class _Condition:
         self.axes = sorted({symbols[symbol] for symbol in expression.free_symbols})
         names = {str(symbol): axis for symbol, axis in symbols.items()}
         self.in_words = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(expression))
-        # Symbols of one axis take one value. The source holds only what torch's own printer wrote.
-        bound = ", ".join(f"{each}=point[{self.axes.index(symbols[each])}]" for each in expression.free_symbols)
-        source = f"lambda *point: (lambda {bound}: {PythonPrinter().doprint(expression)})()"
-        self._function: Callable[..., Any] = eval(source, dict(SYMPY_INTERP))
+        self._function = function_of(expression, symbols, self.axes)
 
     def holds(self, *point: int) -> bool:
         try:
@@ -128,26 +145,15 @@ class _Condition:
 
     def points(self, *, untied: bool = False) -> Iterator[Point]:
         """Every combination of sizes. Unless `untied`, axes that are tied meet only as they were observed to."""
+        constants = [abs(int(each)) for each in self.expression.atoms(sympy.Integer)]
         groups = [] if untied else [group for group in self.domain.groups(self.axes) if len(group) > 1]
         if not groups:
-            return self._product(self.axes)
+            return self.domain.product(self.axes, constants)
         free = [axis for axis in self.axes if not any(axis in group for group in groups)]
         seen = ({tuple(sizes[axis] for axis in group) for sizes in self.domain.observed} for group in groups)
         places = [[*itertools.chain(free, *groups)].index(axis) for axis in self.axes]
-        rows = (sum(parts, ()) for parts in itertools.product(self._product(free), *seen))
+        rows = (sum(parts, ()) for parts in itertools.product(self.domain.product(free, constants), *seen))
         return iter(sorted(tuple(row[place] for place in places) for row in rows))
-
-    def _product(self, axes: Sequence[str]) -> Iterator[Point]:
-        sizes = [self.domain.ranges[axis].sizes for axis in axes]
-        if math.prod(map(len, sizes)) <= _MOST_POINTS:
-            return itertools.product(*sizes)
-        share = int(_MOST_POINTS ** (1 / len(sizes))) // 2
-        near = {abs(int(each)) + shift for each in self.expression.atoms(sympy.Integer) for shift in (-1, 0, 1)}
-        thinned = (
-            {*each[:share], *each[:: len(each) // share + 1], each[-1], *filter(each.__contains__, near)}
-            for each in sizes
-        )
-        return itertools.product(*map(sorted, thinned))
 
     def is_degenerate(self, point: Point, dimensions: Sequence[_Condition]) -> bool:
         """Whether some tensor of the graph has a dimension of 1 at this point that it does not have in general."""
@@ -157,10 +163,10 @@ class _Condition:
         )
 
 
-def _axes_of_symbols(environment: Any, inputs: Sequence[TensorSpec]) -> dict[Any, str]:
+def axes_of_symbols(program: Any, inputs: Sequence[TensorSpec]) -> dict[Any, str]:
     """Each symbol's axis, also where the tracer has since replaced the symbol with a number or another symbol."""
     symbols = {}
-    for symbol, sources in environment.var_to_sources.items():
+    for symbol, sources in input_values(program)[0].fake_mode.shape_env.var_to_sources.items():
         for source in sources:
             position, index = getattr(getattr(source, "base", None), "index", None), getattr(source, "idx", None)
             if isinstance(position, int) and index is not None and source.prop.name == "SIZE":

@@ -15,7 +15,7 @@ from pipeline import cuda
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
-from pipeline.export import passes, precision, purity, to_onnx, torch_private, weights
+from pipeline.export import passes, precision, purity, size_arithmetic, to_onnx, torch_private, weights
 from pipeline.export.capture import blame
 from pipeline.export.guards import Domain, check_guards, input_values
 from pipeline.export.layout import Layout
@@ -59,6 +59,7 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         # Decomposing operators can add guards.
         probes = check_guards(spec.name, program, spec.inputs, domain)
         with _explained(spec):
+            size_arithmetic.make_exact(spec, program, graph, domain)
             passes.tidy(graph, spec.inputs, outputs)
         purity.assert_no_draws(spec.name, graph)
         slots = weights.externalize(graph, module, f"{spec.onnx}.data")

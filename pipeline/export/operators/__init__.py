@@ -10,6 +10,7 @@ from pipeline.export.operators import (  # noqa: F401
     pooling,
     selections,
     shapes,
+    sizes,
 )
 
 # Passes run in the order of their entry, and a cast would hide a literal.

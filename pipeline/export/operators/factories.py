@@ -24,13 +24,3 @@ def eye(original: Callable[..., Any], *sizes: Any, **options: Any) -> Tensor:
     if not any(isinstance(size, torch.SymInt) for size in sizes):
         return original(*sizes, **options)
     return (torch.arange(sizes[0])[:, None] == torch.arange(sizes[-1])).to(options.get("dtype") or torch.float32)
-
-
-@substitute((torch, "linspace"))
-def linspace(original: Callable[..., Any], start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
-    """It would fix a length."""
-    dtype = options.get("dtype") or torch.float32
-    if not isinstance(steps, torch.SymInt) or not dtype.is_floating_point:
-        return original(start, end, steps, **options)
-    places = torch.ops.aten.arange(steps)
-    return (start + places * (end - start) / places[-1:].clamp(min=1)).to(dtype)

@@ -1,0 +1,191 @@
+"""Operators that compute a size or a position from another size. `size_arithmetic` then makes their floats exact."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+from torch import Tensor
+
+from pipeline.export.operators.table import rewrite, substitute, translation
+
+_aten = torch.ops.aten
+_NEAREST = (_aten.upsample_nearest1d.vec, _aten.upsample_nearest2d.vec, _aten.upsample_nearest3d.vec)
+_NEAREST_EXACT = (
+    _aten._upsample_nearest_exact1d.vec,
+    _aten._upsample_nearest_exact2d.vec,
+    _aten._upsample_nearest_exact3d.vec,
+)
+_LINEAR = (_aten.upsample_linear1d.vec, _aten.upsample_bilinear2d.vec, _aten.upsample_trilinear3d.vec)
+_CUBIC_SLOPE = -0.75
+#: For an image whose sides sum to no more than this, PyTorch takes another kernel for the nearest element.
+_SMALL_IMAGE = 128
+
+Sizes = Sequence[int] | None
+Factors = Sequence[float] | None
+
+
+@torch.library.custom_op(
+    "enginesmith::spaced",
+    mutates_args=(),
+    schema="(SymInt count, Scalar start, Scalar end, Scalar step, bool closed, ScalarType dtype) -> Tensor",
+)
+def _spaced(count: int, start: float, end: float, step: float, closed: bool, dtype: torch.dtype) -> Tensor:
+    """`linspace` if `closed`, else `arange`, as one node whose values PyTorch can give for any size."""
+    return torch.linspace(start, end, count, dtype=dtype) if closed else torch.arange(start, end, step, dtype=dtype)
+
+
+_spaced.register_fake(lambda count, start, end, step, closed, dtype: torch.empty(count, dtype=dtype))
+SPACED = torch.ops.enginesmith.spaced.default
+
+
+def _is_symbolic(*numbers: Any) -> bool:
+    return any(isinstance(each, torch.SymInt | torch.SymFloat) for each in numbers)
+
+
+@substitute((torch.SymInt, "__floordiv__"), (torch.SymFloat, "__floordiv__"))
+def float_floor_division(original: Callable[..., Any], dividend: Any, divisor: Any) -> Any:
+    """Torch rounds the quotient down, and Python takes the remainder off first: `1 // 0.1` is 9."""
+    if isinstance(divisor, Tensor) or not any(isinstance(each, float | torch.SymFloat) for each in (dividend, divisor)):
+        return original(dividend, divisor)
+    return torch.sym_float(round((dividend - torch.sym_float(dividend) % torch.sym_float(divisor)) / divisor))
+
+
+@substitute((torch.SymInt, "__rfloordiv__"), (torch.SymFloat, "__rfloordiv__"))
+def reflected_floor_division(original: Callable[..., Any], divisor: Any, dividend: Any) -> Any:
+    """As for `float_floor_division`."""
+    return float_floor_division(lambda *_: original(divisor, dividend), dividend, divisor)
+
+
+@substitute((torch, "linspace"))
+def linspace(original: Callable[..., Any], start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """It would fix a length, and its stock form rounds otherwise than PyTorch."""
+    if not _is_symbolic(start, end, steps):
+        return original(start, end, steps, **options)
+    dtype = options.get("dtype") or torch.float32
+    if isinstance(start, Tensor) or isinstance(end, Tensor):
+        return (start + torch.linspace(0, 1, steps) * (end - start)).to(dtype)
+    return SPACED(steps, start, end, (end - start) / torch.sym_max(steps - 1, 1), True, dtype)
+
+
+def _counts_in_floats(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> bool:
+    has_float = any(isinstance(each, float | torch.SymFloat) for each in bounds)
+    return _is_symbolic(*bounds) and has_float and (dtype is None or dtype.is_floating_point)
+
+
+@rewrite(_aten.arange.default, _aten.arange.start, _aten.arange.start_step, when=_counts_in_floats)
+def float_arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """ONNX counts the elements in fp32, and adds up the error of the step."""
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return SPACED(math.ceil((end - start) / step), start, end, step, False, dtype or torch.float32)
+
+
+@translation(SPACED)
+def spaced(count: Any, start: Any, end: Any, step: Any, closed: bool, dtype: int) -> Any:
+    """The form of `linspace` and `float_arange` that holds but for the last bits."""
+    places = _float(op.Range(op.Constant(value_int=0), count, op.Constant(value_int=1)))
+    return op.Cast(op.Add(_float(start), op.Mul(places, _float(step))), to=dtype)
+
+
+@translation(round)
+def round_size(number: Any, digits: int | None = None) -> Any:
+    """Python's `round` has no stock form."""
+    if digits is None:
+        return op.Cast(op.Round(_float(number)), to=ir.DataType.INT64)
+    return op.Div(op.Round(op.Mul(_float(number), _float(10**digits))), _float(10**digits))
+
+
+def _float(number: Any) -> Any:
+    if isinstance(number, int | float):
+        return op.Constant(value_float=float(number))
+    return op.Cast(number, to=ir.DataType.FLOAT)
+
+
+def _is_uneven(self: Tensor, output_size: Sizes, factors: Factors) -> bool:
+    """Whether a resize may do more than multiply each side by a whole number."""
+    if factors:
+        return any(_is_symbolic(factor) or factor % 1 for factor in factors)
+    sides = zip(self.shape[2:], output_size or (), strict=True)
+    return any(_is_symbolic(size, count) or count % size for size, count in sides)
+
+
+def _sides(self: Tensor, output_size: Sizes, factors: Factors) -> list[tuple[int, Any, Any, Any]]:
+    """For each dimension that is resized: its index, its old size, its new one, and the stride between new elements."""
+    sides = list(enumerate(self.shape))[2:]
+    if factors:
+        return [(dim, size, math.floor(size * by), 1 / by) for (dim, size), by in zip(sides, factors, strict=True)]
+    return [(dim, size, count, size / count) for (dim, size), count in zip(sides, output_size or (), strict=True)]
+
+
+def _take(self: Tensor, dim: int, places: Tensor) -> Tensor:
+    return self.index_select(dim, places.long().clamp(min=0).minimum(torch.full((), self.shape[dim] - 1)))
+
+
+@rewrite(*_NEAREST, when=_is_uneven)
+def nearest_resize(self: Tensor, output_size: Sizes, factors: Factors) -> Tensor:
+    """ONNX divides where PyTorch multiplies, so at some sizes it picks the neighbour, or gives another length."""
+    sides = _sides(self, output_size, factors)
+    for dim, size, count, stride in sides:
+        places = torch.arange(count).float()
+        picked = places * stride
+        if factors and len(sides) == 2:
+            # That kernel ignores the factor if it leaves a side as it is, or doubles it.
+            is_small, new = torch.full((), sides[0][2] + sides[1][2]) <= _SMALL_IMAGE, torch.full((), count)
+            for whole in (1, 2):
+                picked = torch.where(is_small & (new == whole * size), places / whole, picked)
+        self = _take(self, dim, picked)
+    return self
+
+
+@rewrite(*_NEAREST_EXACT)
+def nearest_exact_resize(self: Tensor, output_size: Sizes, factors: Factors) -> Tensor:
+    """Torch's decomposition computes the stride in another way than its kernel."""
+    for dim, _, count, stride in _sides(self, output_size, factors):
+        self = _take(self, dim, (torch.arange(count).float() + 0.5) * stride)
+    return self
+
+
+def _has_uneven_factor(self: Tensor, output_size: Sizes, align_corners: bool, factors: Factors) -> bool:
+    return bool(factors) and _is_uneven(self, None, factors)
+
+
+@rewrite(*_LINEAR, when=_has_uneven_factor)
+def linear_resize(self: Tensor, output_size: Sizes, align_corners: bool, factors: Factors) -> Tensor:
+    """ONNX computes the new size in fp32, and takes the stride from that size where PyTorch keeps the factor's."""
+    dtype, self = self.dtype, self.float()
+    for dim, size, count, stride in _sides(self, None, factors):
+        places = _source_places(size, count, stride, align_corners).clamp(min=0)
+        places = torch.where(torch.full((), count) == size, torch.arange(count), places)
+        past = _along(places - places.floor(), dim, self)
+        self = _take(self, dim, places.floor()) * (1 - past) + _take(self, dim, places.floor() + 1) * past
+    return self.to(dtype)
+
+
+@rewrite(_aten.upsample_bicubic2d.vec, when=_has_uneven_factor)
+def cubic_resize(self: Tensor, output_size: Sizes, align_corners: bool, factors: Factors) -> Tensor:
+    """As for `linear_resize`."""
+    dtype, self = self.dtype, self.float()
+    for dim, size, count, stride in _sides(self, None, factors):
+        places, parts = _source_places(size, count, stride, align_corners), []
+        for shift in (-1, 0, 1, 2):
+            away = (places.floor() + shift - places).abs()
+            if shift in (0, 1):
+                weight = ((_CUBIC_SLOPE + 2) * away - (_CUBIC_SLOPE + 3)) * away * away + 1
+            else:
+                weight = (((away - 5) * away + 8) * away - 4) * _CUBIC_SLOPE
+            parts.append(_take(self, dim, places.floor() + shift) * _along(weight, dim, self))
+        self = sum(parts[1:], parts[0])
+    return self.to(dtype)
+
+
+def _source_places(size: Any, count: Any, stride: Any, align_corners: bool) -> Tensor:
+    places = torch.arange(count).float()
+    return places * ((size - 1) / torch.sym_max(count - 1, 1)) if align_corners else (places + 0.5) * stride - 0.5
+
+
+def _along(values: Tensor, dim: int, like: Tensor) -> Tensor:
+    return values[(..., *[None] * (like.ndim - 1 - dim))]

@@ -1,0 +1,139 @@
+"""Arithmetic on a size gives what Python and PyTorch give, at every size and not only at the samples."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch.nn import functional
+
+from pipeline.errors import StageError
+from pipeline.export import size_arithmetic
+from tests.export.workbench import TWO_LENGTHS, Formula, assert_exports, masked, rows, run_module, two_sequences
+
+LONG = {"length": {"min": 2, "opt": 64, "max": 200}}
+NUMBERS = [
+    lambda n: (100 - n) // 3,
+    lambda n: n // -4,
+    lambda n: (50 - n) % 7,
+    lambda n: n % -5,
+    lambda n: -(-n // 8),
+    lambda n: math.ceil(n * 0.3),
+    lambda n: math.ceil(n * 0.1 * 3),
+    lambda n: math.floor(n * 0.7),
+    lambda n: math.floor(n * -0.55),
+    lambda n: math.ceil((60 - n) / 7),
+    lambda n: math.trunc((60 - n) * 0.29),
+    lambda n: round(n / 2),
+    lambda n: round(n * 0.35),
+    lambda n: math.floor(math.sqrt(n * 49)),
+    lambda n: math.floor((n * 3) ** (1 / 3)),
+    lambda n: math.floor(n // 0.1),
+    lambda n: math.floor(7 // (n * 0.1)),
+    lambda n: n**2,
+]
+
+
+def test_whole_numbers_from_a_length_are_exact(tmp_path):
+    def numbers(_, x):
+        return torch.stack([torch.full((), number(x.shape[1])) for number in NUMBERS])
+
+    run = run_module(tmp_path, Formula(numbers), axes=LONG).runs["model"]
+    for n in range(2, 201):
+        assert run(rows(2, n))["output"].tolist() == [number(n) for number in NUMBERS], n
+
+
+def test_a_shape_from_floats_is_computed_with_integers_and_no_table(tmp_path):
+    def cut(_, x):
+        n = x.shape[1]
+        blocks = -(-n // 8)
+        padded = functional.pad(x, (0, 0, 0, blocks * 8 - n)).unflatten(1, (blocks, 8))
+        return x[:, : math.ceil(n * 0.3)], x[:, math.floor(n * 0.7) :], padded
+
+    exported = assert_exports(tmp_path, Formula(cut), axes=LONG)
+    nodes = onnx.load(tmp_path / exported.specs["model"].onnx, load_external_data=False).graph.node
+    assert not {"Ceil", "Floor"} & {node.op_type for node in nodes}
+    assert max(np.prod(node.attribute[0].t.dims) for node in nodes if node.op_type == "Constant") < 10
+
+
+def test_floats_from_a_length_keep_their_last_bit_where_it_decides(tmp_path):
+    def picks(_, x):
+        n = x.shape[1]
+        return (
+            torch.arange(n) < n * 0.3,
+            x * (n * 0.1 % 1),
+            torch.linspace(0, n - 1, 8).long(),
+            torch.linspace(0, 30, n).round(),
+            torch.linspace(-3, 50, n, dtype=torch.int64),
+            torch.arange(0, n, 0.7).floor(),
+            torch.arange(0, 1 - 1e-6, 1 / n) >= 0.5,
+            torch.arange(n * 0.3),
+            torch.linspace(-1, 2, n)[:, None] * x / math.sqrt(n),
+        )
+
+    assert_exports(tmp_path, Formula(picks), axes=LONG)
+
+
+def test_two_lengths_may_meet_in_one_float(tmp_path):
+    def shares(_, x, y):
+        n, m = x.shape[1], y.shape[1]
+        numbers = math.ceil(n / m), (m - n) // m, math.floor(n / m * 0.7 * m), math.ceil(n * m * 0.1)
+        return [torch.full((), each) for each in numbers], functional.interpolate(x.mT, m)
+
+    exported = run_module(tmp_path, Formula(shares), two_sequences, TWO_LENGTHS)
+    for length in range(1, 25):
+        for other in range(1, 13):
+            exported.assert_matches(length=length, other=other)
+
+
+@pytest.mark.parametrize(
+    "modes",
+    [
+        ("nearest", "nearest"),
+        ("linear", "bilinear"),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in [("nearest-exact", "nearest-exact"), ("linear", "bicubic")]
+        ),
+    ],
+)
+def test_a_resize_picks_the_places_that_pytorch_picks(tmp_path, modes):
+    settings = [{"size": 32}, {"scale_factor": 0.7}, {"scale_factor": 1.1}, {"scale_factor": 2.1}]
+    if modes[0] == "linear":
+        settings[-1] |= {"align_corners": True}
+
+    def resized(_, x):
+        pairs = zip((x.mT, x[:, None]), modes, strict=True)
+        return [functional.interpolate(tensor, mode=mode, **each) for tensor, mode in pairs for each in settings]
+
+    assert_exports(tmp_path, Formula(resized), axes=LONG)
+
+
+class KeepsAShare(torch.nn.Module):
+    def forward(self, x):
+        return x * math.ceil(x.shape[1] * 0.3)
+
+
+class PicksFrames(torch.nn.Module):
+    def forward(self, x):
+        return x[:, torch.linspace(0, x.shape[1] - 1, 8).long()]
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [(KeepsAShare, "at length=50, Python computes 15 and the graph 16"), (PicksFrames, "evenly spaced floats")],
+)
+def test_what_has_no_exact_form_is_refused_with_its_line(tmp_path, monkeypatch, model, fault):
+    monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)
+    with pytest.raises(StageError, match=rf"{fault}.*\n  test_size_arithmetic\.py:\d+ .*shape"):
+        run_module(tmp_path, model(), axes=LONG, engine=False)
+
+
+def test_a_count_of_values_may_be_divided_but_not_scaled_by_a_float(tmp_path):
+    def using(number):
+        return Formula(lambda _, x, mask: x + number(mask.sum().item()))
+
+    assert_exports(tmp_path / "integers", using(lambda k: (9 - k) // 4 + math.ceil(k / 3)), masked, engine=False)
+    with pytest.raises(StageError, match="depends on a tensor's values"):
+        run_module(tmp_path / "floats", using(lambda k: math.ceil(k * 0.3)), masked, engine=False)
