@@ -69,7 +69,7 @@ def make_exact(spec: ComponentSpec, program: Any, model: ir.Model, domain: Domai
         StageError: The graph cannot give some result as Python does.
     """
     symbols = axes_of_symbols(program, spec.inputs)
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         values = {node.meta["node"]: node.outputs[0] for node in graph if "node" in node.meta}
         if not values:
             continue
@@ -108,7 +108,7 @@ class _Arithmetic:
         if (exact := self._quotient(node, forms) or self._tabulated(node, forms)) is None:
             return False
         new, maker = forms.op("Cast", exact, to=old.dtype), old.producer()
-        new.dtype = old.dtype
+        new.type = old.type
         assert maker is not None
         assert maker.graph is not None
         for index, each in enumerate(forms.nodes):

@@ -70,7 +70,8 @@ class Forms:
 
 def _pieces(keys: Integers, values: Integers, slope: Fraction) -> list[tuple[int, int]] | None:
     """The first key and the offset of each run of values that one line of this slope gives when rounded down."""
-    least, pieces, start = values * slope.denominator - keys * slope.numerator, [], 0
+    least, start = values * slope.denominator - keys * slope.numerator, 0
+    pieces: list[tuple[int, int]] = []
     while start < len(keys) and len(pieces) < _MOST_PIECES:
         offsets = np.maximum.accumulate(least[start:])
         length = np.count_nonzero(offsets - np.minimum.accumulate(least[start:]) < slope.denominator)
