@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from pipeline.errors import InputError
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -28,6 +30,8 @@ class Part:
     """The module that is exported for a component."""
 
     module: nn.Module
+
+    # The fields below are not public.
     #: File names. `{name}` and `{precision}` are filled in.
     onnx: str = "{name}.onnx"
     engine: str = "{name}.engine"
@@ -49,13 +53,17 @@ class Subject:
     components: Sequence[str] = ()
     precision: str = "fp32"
 
-    # The fields below serve the built-in recipes, whose components are not plain submodules. They are not public.
+    #: By name, components that are not plain submodules. They come with a `wiring`, and replace `components`.
     parts: Mapping[str, Part] = field(default_factory=dict)
-    #: The metadata's `wiring`, which names the route that leads the model's call through `parts`.
+    #: The metadata's `wiring`, whose `kind` is a key of the recipe's `WIRINGS`. Its other keys are JSON data.
     wiring: Mapping[str, Any] = field(default_factory=dict)
     #: Calls the model with a sample, where `model(**inputs)` is not the way.
     run: Callable[[Mapping[str, Any]], Any] | None = None
     #: More metadata, from the recorded call at the usual sizes, the batch size and each part's precision.
     describe: Callable[[Recording, int, Mapping[str, str]], Mapping[str, Any]] | None = None
-    #: For outputs whose error is reported along their last dimension: a label for each index.
+    #: Not public. For outputs whose error is reported along their last dimension: a label for each index.
     dimensions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if bool(self.parts) != ("kind" in self.wiring):
+            raise InputError("a Subject needs both `parts` and a `wiring` with a `kind`, or neither.\nFix its recipe.")

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.contract.documents import is_lfs_pointer, parse_json, read_limited
 from pipeline.errors import InputError, listing
 
-_USUAL_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _MOST_HEADER_BYTES = 100 << 20
 
 
@@ -39,6 +35,16 @@ def weight_files(path: Path) -> list[Path]:
     return [path, *shards]
 
 
+def pretrained_names(args: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """The names under which `from_pretrained` looks for weights, in its order, given its arguments and config.json."""
+    if named := args.get("gguf_file") or config.get("transformers_weights"):
+        return [str(named)]
+    safe = ["model.safetensors", "model.safetensors.index.json"] * (args.get("use_safetensors") is not False)
+    pickled = ["pytorch_model.bin", "pytorch_model.bin.index.json"] * (not args.get("use_safetensors"))
+    variant = f".{args['variant']}" if args.get("variant") else ""
+    return [f"{path.stem}{variant}{path.suffix}" for path in map(Path, safe + pickled)]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return parse_json(read_limited(path))
@@ -58,7 +64,9 @@ def is_safetensors(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> Path:
-    found = [folder / name for name in _USUAL_NAMES if (folder / name).is_symlink() or (folder / name).exists()][:1]
+    found = [
+        folder / name for name in pretrained_names({}, {}) if (folder / name).is_symlink() or (folder / name).exists()
+    ][:1]
     found = found or sorted(folder.glob("*.index.json")) or sorted(folder.glob("*.safetensors"))
     if len(found) == 1 and "-of-" not in found[0].name:
         return found[0]

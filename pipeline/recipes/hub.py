@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pipeline.errors import InputError, summary
+from pipeline.recipes import checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -15,47 +17,73 @@ DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".code
 _TIMEOUT = 20
 
 
-def resolve(path: str, revision: str | None, *, weights: bool = True) -> tuple[Path, dict[str, str]]:
-    """The model's folder, and where it came from. A hub id is asked about on every run, since a branch can move."""
+def resolve(
+    path: str, revision: str | None, args: Mapping[str, Any] | None = None, *, weights: bool = True
+) -> tuple[Path, dict[str, str]]:
+    """The model's folder, and where it came from. A hub id is asked about on every run, since a branch can move.
+
+    `args` are those of `from_pretrained`, some of which choose the files. Raises `InputError` if there is no such
+    model, or if a download fails.
+    """
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             found = "is a file" if Path(path).exists() else "does not exist"
             raise InputError(f"the model folder {path} {found}.\nGive a folder that holds config.json, or a hub id.")
         return Path(path), {}
-    folder = _download(path, revision, weights)
+    folder = _download(path, revision, args or {}, weights)
     return folder, {"hub_id": path, "revision": folder.name}
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
+def _download(repo: str, revision: str | None, args: Mapping[str, Any], weights: bool) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
     # Its own warnings would only repeat the errors below.
     huggingface_hub.logging.set_verbosity_error()
+    subfolder = PurePosixPath(str(args.get("subfolder") or ""))
     try:
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
         raise _not_found(repo, revision, error) from error
     except Exception as error:  # noqa: BLE001 (each HTTP library has its own family)
-        return _from_hub_cache(repo, revision, error)
-    if not (files := _needed([each.rfilename for each in info.siblings or ()], weights)):
+        return _from_hub_cache(repo, revision, subfolder, error)
+    names = [each.rfilename for each in info.siblings or ()]
+
+    def fetch(name: str, commit: str | None = info.sha) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=commit))
+        except errors.RepositoryNotFoundError as error:
+            raise _not_found(repo, revision, error) from error
+        except Exception as error:
+            raise InputError(
+                f"{name} of the hub's {repo} cannot be downloaded: {summary(error)}\n"
+                "Run the same command again. To build from an earlier download, set model.revision to its commit."
+            ) from error
+
+    # Another recipe may give its own meaning to an argument, so one that names no file here chooses nothing.
+    subfolder = subfolder if str(subfolder / "config.json") in names else PurePosixPath()
+    config = str(subfolder / "config.json")
+    files = _descriptions(names, subfolder)
+    if weights:
+        files += _weights(names, subfolder, args, checkpoints.read_json(fetch(config)) if config in names else {})
+    if not files:
         raise InputError(f"the hub's {repo} holds no config.json or weights.\nGive a PyTorch model.")
-    try:
-        paths = [huggingface_hub.hf_hub_download(repo, name, revision=info.sha) for name in files]
-        # Asked by branch, the client notes that branch's commit, and so finds it offline.
-        huggingface_hub.hf_hub_download(repo, files[0], revision=revision)
-    except Exception as error:
-        raise _not_found(repo, revision, error) from error
-    return Path(paths[0]).parent
+    paths = [fetch(name) for name in files]
+    # Asked by branch, the client notes that branch's commit, and so finds it offline. Only a whole download is noted.
+    fetch(files[0], revision)
+    return paths[0].parents[files[0].count("/")]
 
 
-def _from_hub_cache(repo: str, revision: str | None, error: Exception) -> Path:
+def _from_hub_cache(repo: str, revision: str | None, subfolder: PurePosixPath, error: Exception) -> Path:
     import huggingface_hub
 
-    config = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
+    for place in (subfolder, PurePosixPath()):
+        config = huggingface_hub.try_to_load_from_cache(repo, str(place / "config.json"), revision=revision)
+        if isinstance(config, str):
+            break
+    else:
         raise _not_found(repo, revision, error) from error
-    folder = Path(config).parent
+    folder = Path(config).parents[len(place.parts)]
     logger.warning(
         "the hub gave no answer on %s (%s); using the downloaded commit %.12s", repo, summary(error), folder.name
     )
@@ -70,10 +98,28 @@ def _not_found(repo: str, revision: str | None, error: Exception) -> InputError:
     )
 
 
-def _needed(names: Sequence[str], weights: bool) -> list[str]:
-    """The descriptions, and one copy of the weights. Repositories often hold several, for other frameworks too."""
-    top = [name for name in names if "/" not in name]
-    files = [name for name in top if PurePosixPath(name).suffix in DESCRIPTIONS]
-    safe = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
-    pickled = [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
-    return files + ((safe or pickled) if weights else [])
+def _descriptions(names: Sequence[str], subfolder: PurePosixPath) -> list[str]:
+    paths = (path for path in map(PurePosixPath, names) if path.parent in (subfolder, PurePosixPath()))
+    return [str(path) for path in paths if path.suffix in DESCRIPTIONS]
+
+
+def _weights(
+    names: Sequence[str], subfolder: PurePosixPath, args: Mapping[str, Any], config: Mapping[str, Any]
+) -> list[str]:
+    """One copy of the weights, and any adapter. Repositories often hold several, for other frameworks too."""
+    here = [path.name for path in map(PurePosixPath, names) if path.parent == subfolder]
+    adapter = [name for name in checkpoints.ADAPTER_NAMES if name in here][:1]
+    known = [*checkpoints.pretrained_names(args, config), *checkpoints.pretrained_names({}, {})]
+    main = PurePosixPath(next((name for name in known if str(subfolder / name) in names), "model.safetensors"))
+    if main.name.startswith("pytorch_model"):
+        chosen = [name for name in here if name.startswith("pytorch_model") and name.endswith(".bin")]
+    else:
+        # Not the shards alone: other recipes keep more in such files, such as statistics.
+        beside = [path for path in map(PurePosixPath, names) if path.parent == subfolder / main.parent]
+        chosen = [str(main.parent / path.name) for path in beside if path.suffix == ".safetensors"]
+        chosen = [
+            name for name in chosen if not name.startswith("consolidated") or main.name.startswith("consolidated")
+        ]
+    if (variant := f".{args.get('variant')}") in main.name:
+        chosen = [name for name in chosen if variant in name]
+    return [each for name in dict.fromkeys([str(main), *chosen, *adapter]) if (each := str(subfolder / name)) in names]

@@ -32,7 +32,7 @@ def locate(config: Config, root: Path) -> Source:
         _assert_reference(key, reference)
     recipes = dict(plugins.modules("recipe"))
     claims = [name for name, recipe in recipes.items() if model.path in getattr(recipe, "MODELS", ())]
-    folder, origin = hub.resolve(model.path, model.revision) if model.path and not claims else (None, {})
+    folder, origin = hub.resolve(model.path, model.revision, model.args) if model.path and not claims else (None, {})
     if folder and not model.recipe:
         claims = [name for name, each in recipes.items() if hasattr(each, "recognizes") and each.recognizes(folder)]
     if len(claims) > 1 and not model.recipe:

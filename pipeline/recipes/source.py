@@ -16,15 +16,16 @@ class Source:
     #: The folder that `model.path` names; for a hub id, its download.
     folder: Path | None
 
-    # The fields below are not public.
-    #: The parts of the config that loading depends on. Variants that agree on them share one loaded model.
+    #: Not public. The parts of the config that loading depends on. Variants that agree on them share one loaded model.
     config: Config
-    #: Where the config's importable modules are looked for.
+    #: Not public. Where the config's importable modules are looked for.
     root: Path
     #: The files that loading reads, under labels that say what changed: "weights", "model files".
     files: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     #: Whether the recipe reads nothing but `files`. If not, each run loads and traces the model.
     complete: bool = False
+
+    # The fields below are not public.
     #: What the metadata records of the origin. It holds no path.
     origin: Mapping[str, Any] = field(default_factory=dict)
     #: Other folders that a recipe's `locate` found for its `load`.

@@ -3,6 +3,6 @@
 Export and runtime share this, so an engine is attached exactly as its graph was recorded.
 """
 
-from pipeline.wiring.calls import intercept
+from pipeline.wiring.calls import intercept, redirected
 
-__all__ = ["intercept"]
+__all__ = ["intercept", "redirected"]

@@ -12,14 +12,14 @@ import pytest
 from tests.support import Result, environment
 
 RESOLVE = """
-import sys
+import json, sys
 from pipeline.errors import EnginesmithError
 from pipeline.recipes import hub
 try:
-    folder, origin = hub.resolve("team/model", None)
+    folder, origin = hub.resolve("team/model", None, json.loads(sys.argv[1]))
 except EnginesmithError as error:
     sys.exit(str(error))
-print(origin["revision"][0], *sorted(path.name for path in folder.iterdir()))
+print(origin["revision"][0], *sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")))
 """
 FILES = ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/model.onnx")
 
@@ -27,10 +27,13 @@ FILES = ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/model.on
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         commit = self.server.commit * 40
-        body, status = commit.encode(), self.server.status_of_files
+        body, status = (
+            json.dumps({"file": [commit, self.path.rpartition("/")[2]]}).encode(),
+            self.server.status_of_files,
+        )
         etag = hashlib.sha1(body).hexdigest()
         if self.path.startswith("/api/"):
-            info = {"id": "team/model", "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}
+            info = {"id": "team/model", "sha": commit, "siblings": [{"rfilename": name} for name in self.server.files]}
             body, status = json.dumps(info).encode(), 200
         self.send_response(status)
         for name, value in {"X-Repo-Commit": commit, "ETag": etag, "Content-Length": len(body)}.items():
@@ -43,14 +46,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    def resolve(offline="0"):
+    def resolve(offline="0", **args):
         places = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
         env = environment(**places, HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE=offline)
-        done = subprocess.run([sys.executable, "-c", RESOLVE], env=env, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [sys.executable, "-c", RESOLVE, json.dumps(args)], env=env, capture_output=True, text=True, check=False
+        )
         return Result(done.returncode, done.stdout.strip(), done.stderr)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.commit, server.status_of_files, server.resolve = "a", 200, resolve
+        server.commit, server.status_of_files, server.files, server.resolve = "a", 200, FILES, resolve
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -59,6 +64,14 @@ def hub(tmp_path):
 def test_a_moved_branch_is_followed_and_one_copy_of_the_weights_is_fetched(hub):
     for hub.commit in "ab":
         assert hub.resolve().assert_ok().stdout == f"{hub.commit} config.json model.safetensors"
+
+
+def test_the_files_that_the_arguments_choose_are_fetched_with_any_adapter_and_are_found_offline(hub):
+    inner = ("adapter_model.safetensors", "config.json", "pytorch_model.fp16.bin")
+    hub.files = (*FILES, *(f"best/{name}" for name in (*inner, "model.safetensors", "pytorch_model.bin")))
+    for offline in "01":
+        found = hub.resolve(offline, subfolder="best", variant="fp16").assert_ok().stdout
+        assert found.split() == ["a", *(f"best/{name}" for name in inner), "config.json"]
 
 
 def test_without_the_hub_the_last_download_serves_with_a_warning(hub):
@@ -70,4 +83,4 @@ def test_without_the_hub_the_last_download_serves_with_a_warning(hub):
 def test_a_failed_download_of_a_new_commit_does_not_give_the_old_one(hub):
     hub.resolve().assert_ok()
     hub.commit, hub.status_of_files = "b", 403
-    hub.resolve().assert_fails(1, "team/model")
+    hub.resolve().assert_fails(1, "team/model cannot be downloaded")

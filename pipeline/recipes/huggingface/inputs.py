@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _AUDIO = ("input_features", "input_values")
 
 
-def sampler(model: Any, folder: Path, seq2seq: bool, trust: bool) -> tuple[Sample, dict[str, Axis]]:
+def sampler(model: Any, folders: Sequence[Path], seq2seq: bool, trust: bool) -> tuple[Sample, dict[str, Axis]]:
     takes = inspect.signature(model.forward).parameters
     main = model.main_input_name
     required = {name for name, each in takes.items() if each.default is each.empty}
@@ -52,7 +52,8 @@ def sampler(model: Any, folder: Path, seq2seq: bool, trust: bool) -> tuple[Sampl
         )
 
     def processor(auto: str, files: tuple[str, ...]) -> Any:
-        return _processor(auto, folder, trust) if any((folder / name).exists() for name in files) else None
+        folder = next((each for each in folders if any((each / name).exists() for name in files)), None)
+        return folder and _processor(auto, folder, trust)
 
     makers: list[Maker] = []
     axes: dict[str, Axis] = {}

@@ -16,6 +16,7 @@ from pipeline.recipes import checkpoints, references
 from pipeline.recipes.huggingface import causal
 from pipeline.recipes.huggingface.folder import readable
 from pipeline.recipes.huggingface.inputs import Sample, sampler
+from pipeline.recipes.huggingface.locate import ADAPTER_CONFIG, folder_of
 from pipeline.recipes.huggingface.seq2seq import Decoder
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
@@ -28,22 +29,20 @@ logger = logging.getLogger(__name__)
 def load(source: Source) -> Subject:
     assert source.folder is not None
     transformers.utils.logging.disable_progress_bar()
-    with readable(source.folder) as folder:
-        model, missing = _load_model(source, str(folder))
+    model, missing = _load_weights(source)
+    with readable(source.folder) as root, readable(folder_of(source)) as folder:
         two_parts = _is_seq2seq(model)
         if source.model.sample:
             sample = references.resolve("sample", source.model.sample)
             axes = references.axes_of_sample(sample, source)
         else:
-            sample, axes = sampler(model, folder, two_parts, source.model.trust_remote_code)
+            sample, axes = sampler(model, (folder, root), two_parts, source.model.trust_remote_code)
     if missing and not _runs_without(model, missing, sample, axes):
         raise InputError(
             f"{source.model.path} lacks weights that {type(model).__name__} needs, which would be left random: "
             f"{listing(missing)}.\n"
             "Use a checkpoint that was saved with this head, or correct `architectures` in config.json."
         )
-    if weights := source.files.get("other weights"):
-        load_weights(model, weights)
     is_plain = not (two_parts or source.model.sample or source.config.components)
     if (
         is_plain
@@ -69,11 +68,35 @@ def _is_seq2seq(model: Any) -> bool:
     )
 
 
+def _load_weights(source: Source) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that no file has. Such parameters are left NaN, so any use shows."""
+    # Where peft is installed, transformers would add the adapter unmerged, and say nothing of the base's weights.
+    with readable(folder_of(source), without=[ADAPTER_CONFIG]) as folder:
+        model, missing = _load_model(source, str(folder))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in missing:
+            parameter.detach().fill_(torch.nan)
+    if weights := source.files.get("other weights"):
+        load_weights(model, weights)
+        missing = []
+    if "adapter weights" in source.files:
+        from pipeline.recipes.huggingface.adapter import merged
+
+        with readable(folder_of(source)) as folder:
+            model = merged(model, folder)
+    given = {
+        name
+        for name, each in model.named_parameters(remove_duplicate=False)
+        if name in missing and not each.isnan().any()
+    }
+    return model, [name for name in missing if name not in given]
+
+
 def _load_model(source: Source, folder: str) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its checkpoint lacks."""
     trust = source.model.trust_remote_code
     options = {"local_files_only": not trust, "trust_remote_code": trust, **source.model.args}
-    options |= {"dtype": torch.float32, "output_loading_info": True}
+    options |= {"dtype": torch.float32, "output_loading_info": True, "subfolder": ""}
     kind = _model_class(source)
     try:
         model, found = kind.from_pretrained(folder, **options)
@@ -95,21 +118,18 @@ def _load_model(source: Source, folder: str) -> tuple[Any, list[str]]:
 
 
 def _runs_without(model: Any, missing: list[str], sample: Sample, axes: Mapping[str, Axis]) -> bool:
-    """Whether these weights serve training alone, as wav2vec2's mask does. They are left NaN, so any use shows."""
+    """Whether these weights serve training alone, as wav2vec2's mask does."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if not all(name in parameters for name in missing):
         return False
     with torch.no_grad(), without_kv_cache(model):
-        for name in missing:
-            parameters[name].fill_(torch.nan)
         result = model.eval()(**sample(1, **{name: axis.opt for name, axis in axes.items()}))
     return not any(each.isnan().any() for each in structure.flatten_result(result)[0].values())
 
 
 def _model_class(source: Source) -> Any:
     """The class that the checkpoint was saved from, and so its task head."""
-    assert source.folder is not None
-    config = checkpoints.read_json(source.folder / "config.json")
+    config = checkpoints.read_json(folder_of(source) / "config.json")
     names = config.get("architectures") or []
     remote = {
         auto: str(code).rpartition(".")[2]

@@ -5,7 +5,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pipeline.config import Config
-from pipeline.recipes.huggingface.load import load
+from pipeline.recipes.huggingface.recipe import load, locate
 from pipeline.recipes.source import Source
 
 BLOCK = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
@@ -92,4 +92,5 @@ def save(family, folder, *, processed=False, seed=0):
 
 
 def subject_in(folder, **model):
-    return load(Source("huggingface", folder, Config.model_validate({"model": {"path": str(folder), **model}}), folder))
+    config = Config.model_validate({"model": {"path": str(folder), **model}})
+    return load(locate(Source("huggingface", folder, config, folder)))

@@ -1,0 +1,1 @@
+"""A family of models with its own wiring, and a backend."""
