@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.metadata
+import importlib.util
 import logging
 import re
 from collections.abc import Iterator
@@ -33,9 +35,20 @@ def is_built_in(entry: EntryPoint) -> bool:
     return entry.module.partition(".")[0] == __package__
 
 
-def package_of(entry: EntryPoint) -> str | None:
-    """The name and version of the package that adds an entry point; `None` for a built-in one."""
-    return None if is_built_in(entry) or entry.dist is None else f"{entry.dist.name} {entry.dist.version}"
+def code_of(entry: EntryPoint) -> list[Path]:
+    """The Python files of the package that adds an entry point, unimported. A built-in one has none of its own."""
+    spec = None if is_built_in(entry) else importlib.util.find_spec(entry.module.partition(".")[0])
+    if spec is None:
+        return []
+    code = [path for folder in spec.submodule_search_locations or () for path in sorted(Path(folder).rglob("*.py"))]
+    return [path for path in code or [Path(spec.origin or "")] if path.is_file()]
+
+
+def package_of(entry: EntryPoint) -> list[str] | None:
+    """For a key: the version of an entry point's package, and a digest of its code. `None` for a built-in one."""
+    if is_built_in(entry) or entry.dist is None:
+        return None
+    return [entry.dist.version, hashlib.sha256(b"".join(path.read_bytes() for path in code_of(entry))).hexdigest()]
 
 
 def find(kind: str, name: str) -> EntryPoint:

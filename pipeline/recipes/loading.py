@@ -68,6 +68,10 @@ def _load(source: Source) -> Subject:
         raise InputError(f"the recipe {source.recipe} returned a {type(subject).__name__}, not a Subject.")
     if not subject.parts:
         subject = _split(subject, source.config.components or subject.components)
+    elif source.config.components not in ([], list(subject.parts)):
+        raise InputError(
+            f"the recipe {source.recipe} has the components {listing(subject.parts)}.\nRemove `components`."
+        )
     for module in (subject.model, *(part.module for part in subject.parts.values())):
         _make_reference(module)
     _for_life.enter_context(without_kv_cache(subject.model))

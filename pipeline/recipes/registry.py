@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,26 +48,18 @@ def locate(config: Config, root: Path) -> Source:
             )
     kept = {key: getattr(config, key) for key in ("model", "components", "axes", "seed", *sections)}
     source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
-    if plugins.find("recipe", name).attr is None and hasattr(recipe := plugins.load("recipe", name), "locate"):
+    entry = plugins.find("recipe", name)
+    if entry.attr is None and hasattr(recipe := plugins.load("recipe", name), "locate"):
         source = recipe.locate(source)
-    return _with_recipe_code(source)
+    # A package that is being worked on changes without a new version.
+    code = plugins.code_of(entry)
+    return dataclasses.replace(source, files={**source.files, "recipe's code": code}) if code else source
 
 
 def loader(name: str) -> Callable[[Source], Subject]:
     """A recipe's `load`. Its entry point names that function, or the module that has it."""
     recipe = plugins.load("recipe", name)
     return recipe if plugins.find("recipe", name).attr else recipe.load
-
-
-def _with_recipe_code(source: Source) -> Source:
-    """A package that is being worked on changes without a new version."""
-    entry = plugins.find("recipe", source.recipe)
-    spec = None if plugins.is_built_in(entry) else importlib.util.find_spec(entry.module.partition(".")[0])
-    if spec is None:
-        return source
-    code = [path for folder in spec.submodule_search_locations or () for path in sorted(Path(folder).rglob("*.py"))]
-    code = [path for path in code or [Path(spec.origin or "")] if path.is_file()]
-    return dataclasses.replace(source, files={**source.files, "recipe's code": code})
 
 
 def _assert_reference(key: str, reference: str | None) -> None:

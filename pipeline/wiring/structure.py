@@ -2,6 +2,9 @@
 
 A template is data. Rebuilding from one imports nothing and unpickles nothing: it finds a class only among those
 that the program has loaded, and only a dataclass, a named tuple, a dict or an enum.
+
+torch's pytree cannot do this: it stops at every unregistered class, such as a user's own dataclass,
+and reading its stored form imports the modules that it names.
 """
 
 from __future__ import annotations

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from pipeline import InputError, StageError, load_bundle, plugins
-from pipeline.config import Config
+from pipeline.backends.selection import fingerprint_of, select_backend
+from pipeline.config import Config, TensorRTConfig
 from pipeline.recipes import registry
 from pipeline.wiring.routes import find_wiring
 from tests.support import ROOT, Project
@@ -110,13 +111,21 @@ def test_a_rerun_loads_nothing_until_the_packages_code_changes(acme, tmp_path):
     assert {"export step", "build step"} <= build(project).steps("ran").keys()
 
 
+def test_an_edit_of_a_backend_changes_its_fingerprint(acme, install, tmp_path):
+    install(shutil.copytree(acme / "site", tmp_path / "site"))
+    backend = select_backend("acme-reference", TensorRTConfig())[0]
+    before = fingerprint_of(backend)
+    Project(tmp_path).edit("site/acme/backend.py", "model.SerializeToString()", "model.SerializeToString(), 9")
+    assert fingerprint_of(backend) != before
+
+
 def test_without_the_package_its_bundle_is_whole_but_says_what_it_needs(acme):
     acme.run("check", "out").assert_ok()
     with pytest.raises(StageError, match="backend 'acme-reference', which is not installed"):
         load_bundle(acme / "out")
-    with load_bundle(acme / "out/onnx") as graphs:
-        with pytest.raises(InputError, match="wired as 'acme', which no installed"), graphs.attach(torch.nn.ReLU()):
-            pass
+    refusal = pytest.raises(InputError, match="wired as 'acme', which no installed")
+    with load_bundle(acme / "out/onnx") as graphs, refusal, graphs.attach(torch.nn.ReLU()):
+        pass
     acme.run("build", *FLAGS, "--dry-run").assert_fails(2, "acme-reference", "installed: onnxruntime, tensorrt")
 
 

@@ -19,7 +19,15 @@ from tests.handmade import model_of, write_bundle
 from tests.support import ROOT, environment
 
 WORKFLOW = ROOT / "docs/release-workflow.yml"
-PUBLIC = ["pipeline", "pipeline.contract", "pipeline.log", "pipeline.recipes", "pipeline.recipes.gr00t.demo"]
+PUBLIC = [
+    "pipeline",
+    "pipeline.contract",
+    "pipeline.log",
+    "pipeline.recipes",
+    "pipeline.wiring",
+    "pipeline.backends",
+    "pipeline.recipes.gr00t.demo",
+]
 
 
 def page(name):
