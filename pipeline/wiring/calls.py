@@ -36,7 +36,8 @@ def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str
 
 def bind(module: nn.Module, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The reverse of `name_arguments`. `*args` takes what is under its name, or else what no other parameter takes."""
-    kwargs, args = dict(arguments), []
+    kwargs = dict(arguments)
+    args: list[Any] = []
     parameters = inspect.signature(module.forward).parameters
     names = {each.kind: name for name, each in parameters.items()}
     rest_name = names.get(_Parameter.VAR_POSITIONAL)

@@ -34,11 +34,10 @@ def without_wrappers(model: nn.Module) -> Iterator[None]:
     """Make each wrapper within a model a plain call. They stay in place, since its code may reach through them."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            forward = vars(module).get("forward")
             if (inner := _inner(module)) is not None:
                 stack.enter_context(patched(module, "forward", inner.__call__))
-            elif hasattr(forward, "_torchdynamo_orig_callable"):  # module.forward = torch.compile(module.forward)
-                stack.enter_context(patched(module, "forward", inspect.unwrap(forward, stop=_is_eager)))
+            elif not _is_eager(vars(module).get("forward")):  # module.forward = torch.compile(module.forward)
+                stack.enter_context(patched(module, "forward", inspect.unwrap(module.forward, stop=_is_eager)))
             if vars(module).get("_compiled_call_impl"):  # module.compile()
                 stack.enter_context(patched(module, "_compiled_call_impl", None))
         yield
