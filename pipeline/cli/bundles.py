@@ -40,9 +40,7 @@ def check(bundle: str, run: bool, cuda_graphs: bool, allow_host_code: bool, as_j
     contents = open_bundle(bundle)
     manifest = contents.manifest
     assert manifest is not None
-    lines = [
-        f"{contents.path} is whole: {len(manifest.files)} files match the manifest ({tables.target_words(manifest)})."
-    ]
+    lines = [f"{contents.path} is whole: {len(manifest.files)} files match the manifest ({manifest.target})."]
     if not run:
         terminal.show(as_json, outcome(contents), lambda: lines + tables.verification_lines(manifest))
         return
@@ -95,7 +93,7 @@ def _description(contents: Contents) -> list[str]:
     manifest, metadata = contents.manifest, contents.metadata
     assert manifest is not None
     provenance: dict[str, Any] = {
-        "backend": tables.target_words(manifest),
+        "backend": manifest.target,
         "recipe": recipe_of(metadata),
         "model": " ".join(map(str, metadata.get("model_source", {}).values())),
         "model digest": manifest.model_digest,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.resources
 import shlex
 from pathlib import Path
 
@@ -27,9 +26,7 @@ def init(folder: Path, as_json: bool) -> None:
         )
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     for path in paths:
-        path.write_bytes(
-            importlib.resources.files("pipeline.cli").joinpath(f"starter/{_STARTER[path.name]}").read_bytes()
-        )
+        path.write_bytes((Path(__file__).with_name("starter") / _STARTER[path.name]).read_bytes())
     lines = [
         f"Wrote {paths[0]} and {paths[1]}. Build them with:",
         f"  enginesmith build {shlex.quote(str(paths[0]))} -o out",

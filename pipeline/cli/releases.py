@@ -96,7 +96,7 @@ def triton(bundle: str, output: Path, prefix: str, as_json: bool) -> None:
     contents = open_bundle(bundle)
     assert contents.manifest is not None
     models, target = write_repository(contents, output, prefix), contents.manifest.target
-    lines = [f"Wrote {', '.join(models)} to {output} ({tables.target_words(contents.manifest)})."]
+    lines = [f"Wrote {', '.join(models)} to {output} ({target})."]
     if target.version_compatible:
         lines.append("Start Triton with --backend-config=tensorrt,version-compatible=true.")
     elif target.backend == "tensorrt":

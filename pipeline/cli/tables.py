@@ -42,7 +42,7 @@ def summary(report: Report) -> list[str]:
         rows.append(("(whole model)", *_cells(report, manifest, None)))
     lines = table(rows) if len(rows) > 1 else []
     if manifest:
-        lines += [*dimension_lines(manifest), "", f"Bundle: {report.bundle} ({target_words(manifest)})"]
+        lines += [*dimension_lines(manifest), "", f"Bundle: {report.bundle} ({manifest.target})"]
         lines += [*verification_lines(manifest), *(f"  {note}" for note in report.notes)]
     elif report.ok:
         lines += ["", "The graphs are exported. Nothing was built or verified."]
@@ -51,11 +51,6 @@ def summary(report: Report) -> list[str]:
 
         lines += ["", *latency_lines(report.benchmark)]
     return lines
-
-
-def target_words(manifest: Manifest) -> str:
-    target = manifest.target
-    return f"{target.backend} {target.version}, for {', '.join(target.gpus) or 'the CPU'}"
 
 
 def verification_lines(manifest: Manifest) -> list[str]:

@@ -34,6 +34,9 @@ class Target:
     version_compatible: bool = False
     hardware_compatibility: str = "none"
 
+    def __str__(self) -> str:
+        return f"{self.backend} {self.version}, for {', '.join(self.gpus) or 'the CPU'}"
+
 
 @dataclass(frozen=True)
 class BuiltComponent:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import traceback
 from collections.abc import Mapping
+from pathlib import Path
 
 from pipeline import log
+from pipeline.config import ModelConfig
 from pipeline.contract.manifest import LEVELS
+from pipeline.contract.metadata import load_export_metadata
 from pipeline.errors import EnginesmithError, StageError, from_os_error, summary
 from pipeline.runner.plan import Planner
 from pipeline.runner.report import Report
@@ -36,15 +40,19 @@ def of_plan(planner: Planner) -> Outcome:
         # Until the model has loaded, its components are not known. What kept it from loading is told in their place.
         stage = "export" if "export" in planner.request.steps else "verify"
         steps = [dataclasses.replace(each, stage=stage) for each in reports if each.status in ("failed", "skipped")]
+    bundle = planner.output.folder / ENGINES
+    metadata = (load_export_metadata(bundle) or {}) if manifest else {}
     report = Report(
         ok=failure is None,
-        bundle=str(planner.output.folder / ENGINES) if manifest else None,
+        bundle=str(bundle) if manifest else None,
         backend=planner.backend.target.backend if planner.backend else None,
         verification=manifest.verification if manifest else None,
         error=str(failure) if failure else None,
         steps=tuple(steps),
         benchmark=planner.latencies,
+        model=_model_name(planner.config.model) or metadata.get("model_source", {}).get("hub_id"),
         manifest=manifest,
+        metadata=metadata,
         preparation=tuple(each for each in reports if each.part_of),
         notes=tuple(planner.notes),
     )
@@ -73,8 +81,15 @@ def of_matrix(outcomes: Mapping[str, Outcome]) -> Outcome:
         error="\n".join(lines) if failed else None,
         steps=tuple(step for each in variants.values() for step in each.steps),
         variants=variants,
+        model=next((each.model for each in variants.values() if each.model), None),
     )
     return report, type(next(iter(failed.values())))(report.error) if failed else None
+
+
+def _model_name(model: ModelConfig | None) -> str | None:
+    """Without the folders above it: a report is passed on to others."""
+    name = (model.path or model.factory or model.recipe) if model else None
+    return Path(os.path.normpath(name)).name if name and Path(name).is_absolute() else name
 
 
 def _as_failure(error: Exception) -> EnginesmithError:

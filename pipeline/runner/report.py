@@ -51,7 +51,10 @@ class Report:
     variants: Mapping[str, Report] = field(default_factory=dict)
 
     # The fields below are not public.
+    #: Its hub id, its folder's name or its factory.
+    model: str | None = field(default=None, repr=False)
     manifest: Manifest | None = field(default=None, repr=False)
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
     #: The steps that serve a stage, such as loading the model.
     preparation: tuple[StepReport, ...] = field(default=(), repr=False)
     #: What a reader should know of the result, in sentences.

@@ -131,7 +131,7 @@ def _recorded(request: Request, output: Output, options: Options, work: Callable
     journal.begin(request)
     report, failure = work(journal)
     try:
-        reports.write(output.folder, report)
+        reports.write(output.folder, report, Cache(request.cache_dir).root / "templates")
     except OSError as error:
         # The run's own failure, if it has one, is the one to tell.
         report, failure = (report, failure) if failure else outcome.of_failure(error, report)

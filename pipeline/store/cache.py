@@ -4,6 +4,7 @@ steps/KEY.json     a readable record: what the step read, what it found, and the
 files/KEY.ID/      the files. They count once a record names the folder, and never change after that
 runs/ID/           a live run's scratch files, and the list of folders that it uses, which `prune` spares
 locks/, digests/   one lock for each key; remembered digests
+templates/         the compiled template of report.html
 """
 
 from __future__ import annotations

@@ -7,6 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pipeline import TensorSpec
+from pipeline.config import ModelConfig
+from pipeline.runner import outcome
 from pipeline.runner.report import Report, StepReport
 from pipeline.runner.reports import junit, page
 from pipeline.runtime.contents import open_bundle
@@ -18,11 +21,14 @@ HOSTILE = '"><script>document.title="ran"</script><img src=x onerror="document.t
 @pytest.fixture
 def report(built):
     """A real manifest, with markup wherever a user's text can stand."""
-    manifest = open_bundle(built / "cpu/engines").manifest
+    contents = open_bundle(built / "cpu/engines")
+    manifest, tensor = contents.manifest, TensorSpec(HOSTILE, "float32", (2, HOSTILE))
+    head = dataclasses.replace(manifest.components["head"], outputs=(tensor,))
     whole = {**manifest.whole_model, "dimensions": {HOSTILE: {HOSTILE: 0.25, "gripper": 0.5}}}
-    manifest = dataclasses.replace(manifest, components={HOSTILE: manifest.components["head"]}, whole_model=whole)
+    manifest = dataclasses.replace(manifest, components={HOSTILE: head}, whole_model=whole)
     steps = (StepReport("build", HOSTILE, "failed", HOSTILE, 2.0), StepReport("check", None, "skipped", "why"))
-    return Report(ok=False, bundle=HOSTILE, error=HOSTILE, steps=steps, manifest=manifest, notes=(HOSTILE,))
+    texts = {"bundle": HOSTILE, "error": HOSTILE, "model": HOSTILE, "notes": (HOSTILE,)}
+    return Report(ok=False, steps=steps, manifest=manifest, metadata=contents.metadata, **texts)
 
 
 class Page(HTMLParser):
@@ -66,13 +72,42 @@ def test_a_real_browser_shows_the_same(report, tmp_path):
         timeout=120,
         check=True,
     ).stdout
-    assert "<title>enginesmith build</title>" in dom
+    assert "<title>ran</title>" not in dom
     assert_inert_and_complete(Page(dom))
 
 
 def test_a_builds_page_has_each_step_with_its_reason(built):
     shown = Page((built / "out/report.html").read_text())
     assert all(words in shown.text for words in ("export encoder", "build head", "not done before", "seq_len", "MiB"))
+
+
+def test_a_builds_page_names_the_model_and_shows_tensors_and_ranges(built):
+    text = " ".join(Page((built / "out/report.html").read_text().replace("<td", " <td")).text.split())
+    assert "model.py:Net: passed" in text
+    assert "encoder in x float32 [2, seq_len, 8] seq_len 1..40, usually 6 out" in text
+    assert str(built.folder) not in text
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ({"path": "org/model"}, "org/model"),
+        ({"path": "/home/me/tuned/sub/.."}, "tuned"),
+        ({"factory": "/home/me/net.py:Net.small"}, "net.py:Net.small"),
+        ({"factory": "nets.vision:build"}, "nets.vision:build"),
+    ],
+)
+def test_a_models_name_has_no_absolute_path(model, name):
+    assert outcome._model_name(ModelConfig(**model)) == name
+
+
+def test_a_compiled_template_is_used_unless_it_is_damaged(report, tmp_path, monkeypatch):
+    first = page.render(report, tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes().replace(b"Components", b"Compromise"))
+    assert page.render(report, tmp_path) == first
+    monkeypatch.delattr("jinja2.Environment.compile")
+    assert page.render(report, tmp_path) == first
 
 
 def test_junit_stays_well_formed(report, tmp_path):
