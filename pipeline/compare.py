@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,10 @@ OWN_ERROR_MULTIPLE = 3.0
 #: Values this large that both sides agree on are fill, such as masked logits. They would hide every other error.
 _FILL = 1e4
 _BLOCK = 1 << 18
+#: Rounding may move a small element this many times as far as it moves any large one. The rest counts at its own size.
+_SPREAD = 4.0
+#: But at no less than this share of the typical size, since a zero may be the difference of two large values.
+_LEAST_SCALE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,16 @@ def noise_floor(references: Iterable[NDArray[Any]]) -> float:
     return 0.01 * max((_typical(each.reshape(-1)[:: each.size // _BLOCK + 1]) for each in references), default=0.0)
 
 
-def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0) -> Errors:
-    """Compare two tensors. NaN on either side, an unmatched infinity or another shape is an infinite error."""
+def noise_floors(references: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, float]:
+    return {name: noise_floor(each[name] for each in references) for name in references[0]}
+
+
+def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0, *, strict: bool = False) -> Errors:
+    """Compare two tensors. NaN on either side, an unmatched infinity or another shape is an infinite error.
+
+    `floor` is the least that counts as their typical size. `strict` is for fp32, where rounding is far too small to
+    explain a fault in small elements beside large ones, such as scores beside pixel coordinates.
+    """
     if actual.shape != expected.shape:
         return Errors(math.inf, math.inf, 0.0)
     if expected.size == 0:
@@ -106,7 +118,8 @@ def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0) ->
         return Errors(share, share, 1.0 - share)
     flat_actual, flat_expected = actual.reshape(-1), expected.reshape(-1)
     typical = max(_typical(flat_expected), floor, 1e-30)
-    gap = ours = theirs = dot = worst = 0.0
+    gap = ours = theirs = dot = worst = rounding = 0.0
+    suspects: list[tuple[NDArray[Any], NDArray[Any]]] = []
     # In blocks, which keeps a large tensor's temporaries in the processor's cache.
     for start in range(0, expected.size, _BLOCK):
         left, right = (each[start : start + _BLOCK].astype(np.float64) for each in (flat_actual, flat_expected))
@@ -120,11 +133,27 @@ def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0) ->
         if not np.isfinite(difference).all():
             return Errors(math.inf, math.inf, 0.0)
         worst = max(worst, float((difference / (size + typical)).max(initial=0.0)))
+        if strict and typical > floor:
+            rounding = max(rounding, _SPREAD * float((difference * (size >= typical)).max(initial=0.0)))
+            suspects.append((difference[beyond := difference > rounding], size[beyond]))
         gap, dot = gap + _inner(difference, difference), dot + _inner(left, right)
         ours, theirs = ours + _inner(left, left), theirs + _inner(right, right)
+    for difference, size in suspects:
+        worst = max(worst, float(((difference - rounding) / (size + _LEAST_SCALE * typical)).max(initial=0.0)))
+    if strict and (unmasked := _below_masks(flat_expected)) is not None:
+        worst = max(worst, measure(flat_actual[unmasked], flat_expected[unmasked]).worst)
     norm = max(math.sqrt(theirs), floor * math.sqrt(expected.size), 1e-30)
     cosine = dot / math.sqrt(ours * theirs) if ours * theirs > 0 else float(gap == 0)
     return Errors(math.sqrt(gap) / norm, worst, min(cosine, 1.0))
+
+
+def _below_masks(values: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """The other elements, where some stand far apart as masked logits do. In those, a fault looks like rounding."""
+    sizes = np.abs(values)
+    largest = float(sizes.max(initial=0.0, where=sizes < 100 * _FILL))
+    if largest < 100 or ((below := sizes < largest / 20) != (sizes < largest / 3)).any():
+        return None
+    return below if sizes.max(initial=0.0, where=below) > 1e-5 * largest else None
 
 
 def _inner(left: NDArray[Any], right: NDArray[Any]) -> float:

@@ -24,6 +24,7 @@ cache_dir_option = click.option(
 @click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
 @click.option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16. Default: the recipe's.")
 @click.option("--batch-size", type=int, metavar="N", help="The static batch. Default: 1.")
+@click.option("--device", metavar="NAME", help="Where PyTorch computes the reference: auto (default), cpu or cuda.")
 @click.option(
     "--steps", default="export,build,verify", show_default=True, metavar="LIST", help="Add benchmark, or say all."
 )
@@ -46,6 +47,7 @@ def build(settings: tuple[str, ...], trust_remote_code: bool, as_json: bool, **a
     from pipeline.config.load import parse_settings
 
     overrides = parse_settings(settings) | ({"model.trust_remote_code": True} if trust_remote_code else {})
+    overrides |= {"device": device} if (device := arguments.pop("device")) else {}
     for key in ("dataset_path", "embodiment_tag", "export_mode"):
         if (value := arguments.pop(key)) is not None:
             overrides[f"gr00t.{key}"] = value

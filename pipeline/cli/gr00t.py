@@ -16,6 +16,7 @@ _KEYS = {
     "dataset_path": "gr00t.dataset_path",
     "embodiment_tag": "gr00t.embodiment_tag",
     "export_mode": "gr00t.export_mode",
+    "device": "device",
     "workspace": "tensorrt.workspace_mb",
     "num_iterations": "benchmark.iterations",
     "warmup": "benchmark.warmup",
@@ -48,6 +49,7 @@ _KEYS = {
 @click.option("--log-file", metavar="FILE", help="Default: pipeline.log in the output folder.")
 @click.option("--allow-default-hints", is_flag=True, help="Build an old onnx/ folder that has no metadata.")
 @click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
+@click.option("--device", metavar="NAME", help="Where PyTorch computes the reference: auto (default), cpu or cuda.")
 @click.option("--require", metavar="LEVEL", help="Fail unless verification reaches graph or engine.")
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a config key: gr00t.image_size=480,640."

@@ -216,6 +216,9 @@ class Config(Section):
     #: By component, with `default` for the rest.
     precision: dict[str, Precision] = {}
     backend: BackendName = "auto"
+    #: Where PyTorch computes the reference.
+    device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
+    transforms: Annotated[list[Annotated[Text, Word]], Listed, Distinct] = []
     seed: Annotated[int, Number, Field(ge=0, lt=2**32)] = 0
     verify: VerifyConfig = Field(default_factory=VerifyConfig)
     tensorrt: TensorRTConfig = Field(default_factory=TensorRTConfig)

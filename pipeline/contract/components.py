@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.contract.files import assert_plain_name
@@ -24,6 +24,14 @@ class ComponentSpec:
     weights_digest: str | None = None
     #: How Python calls it: templates of its `arguments` and `result`, and its outputs' `dtypes` in the fp32 model.
     call: Mapping[str, Any] | None = None
+
+    def in_fp32(self) -> ComponentSpec:
+        """The same component, had it been exported in fp32."""
+        inputs, outputs = (
+            tuple(replace(each, dtype="float32") if "float" in each.dtype else each for each in tensors)
+            for tensors in (self.inputs, self.outputs)
+        )
+        return replace(self, precision="fp32", inputs=inputs, outputs=outputs)
 
     def to_json(self) -> dict[str, Any]:
         fields = {key: value for key, value in vars(self).items() if key != "name" and value is not None}

@@ -30,7 +30,19 @@ PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 #: An axis is a top-level key too, so it cannot take one of these names.
 RESERVED_KEYS = frozenset(
     ("schema_version", "recipe", "batch_size", "precision", "axis_ranges", "components", "wiring", "files")
-) | frozenset(("axis_steps", "model_digest", "definition_digest", "model_source", "tools", "verify", "weight_checks"))
+) | frozenset(
+    (
+        "axis_steps",
+        "model_digest",
+        "definition_digest",
+        "exporter_digest",
+        "transforms",
+        "model_source",
+        "tools",
+        "verify",
+        "weight_checks",
+    )
+)
 
 
 def recipe_of(metadata: Mapping[str, Any]) -> str:

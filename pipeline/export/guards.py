@@ -23,7 +23,7 @@ from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import StageError
 from pipeline.export.axes import Sizes
-from pipeline.export.capture import format_frame, is_framework
+from pipeline.export.frames import format_frame, is_framework
 from pipeline.store.tools import is_installed
 
 #: A guard over more points than this is evaluated at the ends, around its own constants, and evenly between.

@@ -1,20 +1,22 @@
-"""Running a module in tf32, fp16 or bf16, the same way for tracing and for measuring PyTorch's own error."""
+"""Running a module in its engine's precision, the same way for tracing and for measuring PyTorch's own error."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from pipeline.backends import arrays
+from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import DTYPE_OF_PRECISION
-from pipeline.export.capture import replay
 from pipeline.export.recording import Tensors
+from pipeline.export.reference import device_of, replay
+from pipeline.wiring.encoders import unfused
 from pipeline.wiring.structure import Template
 
 _WEIGHTED = frozenset(
@@ -24,13 +26,17 @@ _PRODUCTS = _WEIGHTED | {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"
 _ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
 _EMULATED = _PRODUCTS | {"scaled_dot_product_attention"}
 _NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm", "grid_sample"})
+#: What can be asked of a weight without its values.
+_DESCRIBING = frozenset({"dtype", "device", "shape", "ndim", "size", "dim", "numel", "is_floating_point"})
+#: A weight of more elements is worth not copying.
+_LARGE = 1 << 20
 
 
 def dtype_of(precision: str) -> torch.dtype:
     return getattr(torch, DTYPE_OF_PRECISION[precision])
 
 
-def narrow(tensor: torch.Tensor, precision: str) -> torch.Tensor:
+def narrow(tensor: Tensor, precision: str) -> Tensor:
     return tensor.to(dtype_of(precision)) if tensor.is_floating_point() else tensor
 
 
@@ -39,50 +45,99 @@ def stored(tensors: Tensors) -> dict[str, arrays.Array]:
     return {name: arrays.to_numpy(narrow(tensor, "fp32")) for name, tensor in tensors.items()}
 
 
-def parameter_dtypes(module: nn.Module, precision: str) -> dict[nn.Parameter, torch.dtype]:
-    """The parameters that a precision changes. Buffers stay in fp32: rounding would ruin rotary frequencies."""
+def engine_dtypes(module: nn.Module, precision: str) -> dict[Tensor, torch.dtype]:
+    """The weights whose type an engine changes. Buffers stay in fp32: rounding would ruin rotary frequencies."""
     # transformers lists the layers of a model that overflow in fp16.
     lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if precision == "fp16" else [])]
     kept = {name for child in module.modules() for each in lists for name in getattr(child, each, None) or ()}
-    return {
-        parameter: dtype_of(precision)
-        for name, parameter in module.named_parameters()
-        if parameter.is_floating_point() and not any(f".{each}." in f".{name}." for each in kept)
-    }
+    wanted: dict[Tensor, torch.dtype] = dict.fromkeys(module.buffers(), torch.float32)
+    for name, parameter in module.named_parameters():
+        wanted[parameter] = torch.float32 if any(f".{each}." in f".{name}." for each in kept) else dtype_of(precision)
+    return {tensor: dtype for tensor, dtype in wanted.items() if tensor.is_floating_point() and tensor.dtype != dtype}
 
 
 @contextlib.contextmanager
-def narrowed(module: nn.Module, precision: str) -> Iterator[None]:
-    """Give the module's parameters that precision for a while."""
-    changes = parameter_dtypes(module, precision) if dtype_of(precision) != torch.float32 else {}
-    originals = {parameter: parameter.data for parameter in changes}
+def narrowed(module: nn.Module, precision: str, *, hollow: bool = False) -> Iterator[dict[Tensor, Tensor]]:
+    """Give the module's weights the types of its engine for a while.
+
+    With `hollow`, large ones get no values, and so take no memory. It yields the values that those had.
+    """
+    changes = engine_dtypes(module, precision)
+    originals = {tensor: tensor.data for tensor in changes}
+    emptied = {tensor: data for tensor, data in originals.items() if hollow and data.numel() > _LARGE}
     try:
-        for parameter, dtype in changes.items():
-            parameter.data = parameter.data.to(dtype)
-        yield
+        for tensor, dtype in changes.items():
+            tensor.data = torch.empty_like(tensor, dtype=dtype) if tensor in emptied else tensor.data.to(dtype)
+        yield emptied
     finally:
-        for parameter, data in originals.items():
-            parameter.data = data
+        for tensor, data in originals.items():
+            tensor.data = data
 
 
-def replay_narrow(module: nn.Module, precision: str, arguments: Template, inputs: Tensors) -> dict[str, torch.Tensor]:
-    """Call a `narrowed` module as its engine is called: floats go in and come out in that precision."""
-    emulate = not torch.compiler.is_exporting()
+def emulate(
+    module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any], watch: TorchFunctionMode | None = None
+) -> dict[str, Tensor]:
+    """What PyTorch gives for a component in its engine's precision. The inputs are arrays or tensors."""
+    assert spec.call is not None
+    device = device_of(module)
+    feed = {each.name: arrays.cast(arrays.to_tensor(inputs[each.name]), each.dtype).to(device) for each in spec.inputs}
+    with (
+        narrowed(module, spec.precision, hollow=True) as emptied,
+        watch or contextlib.nullcontext(),
+        _Filling(emptied) if emptied else contextlib.nullcontext(),
+    ):
+        return replay_narrow(module, spec.precision, spec.call["arguments"], feed)
+
+
+def recompute(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """What PyTorch gives for a component in fp32, from inputs as samples keep them."""
+    return emulate(module, spec.in_fp32(), inputs)
+
+
+def replay_narrow(module: nn.Module, precision: str, arguments: Template, inputs: Tensors) -> dict[str, Tensor]:
+    """Call a `narrowed` module as its engine is called: floats come out in that precision."""
+    for_real = not torch.compiler.is_exporting()
     mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if dtype_of(precision) != torch.float32:
-        mode = _Mixing(dtype_of(precision), emulate)
-    elif precision == "tf32" and emulate:
+        mode = _Mixing(dtype_of(precision), for_real)
+    elif precision == "tf32" and for_real:
         mode = _Tf32()
-    with mode:
-        outputs = replay(module, arguments, {name: narrow(tensor, precision) for name, tensor in inputs.items()})
+    with unfused(module), mode:
+        outputs = replay(module, arguments, inputs)
     return {name: narrow(tensor, precision) for name, tensor in outputs.items()}
 
 
-def overflows(module: nn.Module, arguments: Template, inputs: Tensors) -> bool:
-    """Whether some step of a module that is `narrowed` to fp16 passes the largest number of that type."""
-    with _Overflow() as watch:
-        replay_narrow(module, "fp16", arguments, inputs)
+def overflows(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any]) -> bool:
+    """Whether some step of a component in fp16 passes the largest number of that type."""
+    emulate(module, spec, inputs, watch := _Overflow())
     return watch.seen
+
+
+class _Filling(TorchFunctionMode):
+    """Gives each use of a hollow weight its rounded values."""
+
+    #: Whether rounding leaves a weight as it is, as it does for a checkpoint that was saved in that type.
+    exact: ClassVar[dict[tuple[Tensor, torch.dtype], bool]] = {}
+
+    def __init__(self, originals: Mapping[Tensor, Tensor]) -> None:
+        super().__init__()
+        self.originals = {id(tensor): data for tensor, data in originals.items()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def filled(leaf: Any) -> Any:
+            return self.originals[id(leaf)].to(leaf.dtype) if id(leaf) in self.originals else leaf
+
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        if name == "to" and id(args[0]) in self.originals and args[1:] == (self.originals[id(args[0])].dtype,):
+            original, key = self.originals[id(args[0])], (args[0], args[0].dtype)
+            if key not in self.exact:
+                self.exact[key] = torch.equal(filled(args[0]).to(original.dtype), original)
+            if self.exact[key]:
+                return original
+        if name not in _DESCRIBING:
+            args, kwargs = pytree.tree_map(filled, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 class _Overflow(TorchFunctionMode):

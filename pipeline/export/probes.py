@@ -10,7 +10,7 @@ from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import StageError
-from pipeline.export import capture, precision
+from pipeline.export import capture, precision, reference
 from pipeline.export.axes import Sizes
 from pipeline.export.guards import Probe
 from pipeline.export.subject import Subject
@@ -33,16 +33,15 @@ def sample_at(
     own_names = {alias: name for name, alias in subject.parts[spec.name].axis_names.items()}
     asked = {own_names.get(axis, axis): size for axis, size in sizes.items()}
     if asked.keys() <= usual.keys():
-        capture.seed_everything(0, "probe")
-        call = capture.record(subject, capture.draw(subject, batch_size, usual | asked), usual | asked).calls[
+        reference.seed_everything(0, "probe")
+        call = capture.record(subject, reference.draw(subject, batch_size, usual | asked), usual | asked).calls[
             spec.name
         ][0]
         inputs, outputs = call.inputs, call.outputs
     else:
-        assert spec.call is not None
         inputs = _resized(spec, example, sizes)
         try:
-            outputs = capture.replay(subject.parts[spec.name].module, spec.call["arguments"], inputs)
+            outputs = precision.recompute(subject.parts[spec.name].module, spec, inputs)
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return None  # The size is tied to another one, so the model itself never makes this call.
         if any(tensor.isnan().any() for tensor in outputs.values()):

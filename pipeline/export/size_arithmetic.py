@@ -28,7 +28,7 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import StageError
-from pipeline.export.capture import format_frame, is_framework
+from pipeline.export.frames import format_frame, is_framework
 from pipeline.export.guards import Domain, Point, axes_of_symbols, function_of
 from pipeline.export.operators.sizes import SPACED
 from pipeline.export.size_forms import Forms

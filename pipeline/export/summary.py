@@ -9,6 +9,11 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 
 
+def whole_samples_file(component: str) -> str:
+    """Kept in the cache where a bundle's samples are thinned, or carry the errors of a narrow precision."""
+    return f"{component}.whole.safetensors"
+
+
 @dataclass(frozen=True)
 class ComponentSummary:
     spec: ComponentSpec
@@ -35,3 +40,8 @@ class ModelSummary:
     #: The bytes of its parameters and buffers.
     size: int
     weights_digest: str
+
+    @property
+    def is_undivided(self) -> bool:
+        """Whether its one component is the model itself."""
+        return self.wiring.get("paths") == {"model": ""}

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from pipeline import compare
-from pipeline.backends import arrays
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import RESERVED_KEYS
 from pipeline.contract.tensors import format_shape
-from pipeline.errors import InputError, StageError, listing, nearest, summary
-from pipeline.export import precision
-from pipeline.export.capture import blame, draw, jittered, record_range, replay, seed_everything, shapes_of
+from pipeline.errors import InputError, listing, nearest
+from pipeline.export.capture import record_range, shapes_of
 from pipeline.export.fingerprint import Fingerprint
 from pipeline.export.purity import assert_pure
 from pipeline.export.recording import Recorded, Recording
+from pipeline.export.reference import draw, seed_everything
+from pipeline.export.sampling import write_samples_of
 from pipeline.export.signature import AxisTable, infer_signature
 from pipeline.export.subject import Subject
 from pipeline.export.summary import ComponentSummary, ModelSummary
-from pipeline.store.samples import Sample, write_samples
 from pipeline.wiring.weights import METADATA_KEY, weight_checks
 
-#: An overflow in one row of many can stay under the ceilings. Above this worst error, the model is watched for one.
-_SUSPECT = 0.05
-#: A model that answers jitter with a smaller relative error than this is far from needing wider limits.
-_CALM = 5e-6
 
-
-def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: Config, folder: Path) -> ModelSummary:
+def survey(
+    subject: Subject, prints: Mapping[str | None, Fingerprint], config: Config, folder: Path
+) -> tuple[ModelSummary, list[Recording]]:
     """Write each component's samples into a folder, and return what was found."""
     precisions = _precisions(subject, config.precision)
     batch_size = config.batch_size or 1
@@ -59,7 +51,8 @@ def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: C
             weights_digest=prints[name].weights,
             call=signature.call,
         )
-        write_samples(folder / str(spec.samples), _samples(spec, part.module, calls))
+        # A wiring of the recipe's own fixes its components' dtypes.
+        spec = write_samples_of(spec, part.module, calls, folder, may_widen="paths" in subject.wiring)
         components[name] = ComponentSummary(
             spec=spec,
             structure=prints[name].structure,
@@ -68,7 +61,7 @@ def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: C
             parameters=sum(each.numel() for each in part.module.parameters()),
         )
     used, tensors = set(precisions.values()), (*subject.model.parameters(), *subject.model.buffers())
-    return ModelSummary(
+    found = ModelSummary(
         components=components,
         ranges=dict(table.ranges),
         sampled_axes=list(ranges),
@@ -79,6 +72,7 @@ def survey(subject: Subject, prints: Mapping[str | None, Fingerprint], config: C
         size=sum(each.numel() * each.element_size() for each in tensors),
         weights_digest=prints[None].weights,
     )
+    return found, recordings
 
 
 def _described(subject: Subject, usual: Recording, batch_size: int, precisions: Mapping[str, str]) -> dict[str, Any]:
@@ -141,62 +135,3 @@ def _worth_keeping(name: str, recordings: Sequence[Recording]) -> list[Recorded]
                 kept.append(call)
             shapes.append(shape)
     return kept
-
-
-def _samples(spec: ComponentSpec, module: torch.nn.Module, calls: Sequence[Recorded]) -> list[Sample]:
-    references = [precision.stored(call.outputs) for call in calls]
-    floors = {name: compare.noise_floor(each[name] for each in references) for name in references[0]}
-    if spec.precision == "fp32":
-        rounding = _rounding_errors(module, calls, floors)
-        return [
-            Sample(precision.stored(call.inputs), reference, own)
-            for call, reference, own in zip(calls, references, rounding, strict=True)
-        ]
-    samples = []
-    with precision.narrowed(module, spec.precision):
-        for call, reference in zip(calls, references, strict=True):
-            narrow = _in_narrow_precision(spec, module, call)
-            errors = {name: compare.measure(narrow[name], reference[name], floors[name]) for name in narrow}
-            suspect = [name for name in errors if spec.precision == "fp16" and errors[name].worst > _SUSPECT]
-            if suspect and precision.overflows(module, call.arguments, call.inputs):
-                errors |= dict.fromkeys(suspect, compare.Errors(math.inf, math.inf, 0.0))
-            own = {name: each.to_json() for name, each in errors.items()}
-            samples.append(Sample(precision.stored(call.inputs), reference, own))
-    return samples
-
-
-def _rounding_errors(
-    module: torch.nn.Module, calls: Sequence[Recorded], floors: Mapping[str, float]
-) -> list[dict[str, Any]]:
-    """Some models, such as wav2vec2, magnify the rounding of fp32. The largest call shows whether this one does."""
-
-    def errors_in(call: Recorded) -> dict[str, compare.Errors]:
-        if not any(each.is_floating_point() for each in call.inputs.values()):
-            return {}
-        try:
-            moved = precision.stored(replay(module, call.arguments, jittered(call.inputs)))
-        except (RuntimeError, ValueError, AssertionError, IndexError):
-            return {}  # It takes exact values only, as for a mask of floats.
-        reference = precision.stored(call.outputs)
-        return {
-            name: compare.as_rounding(compare.measure(moved[name], reference[name], floors[name]))
-            for name in reference.keys() & moved.keys()
-        }
-
-    largest = max(calls, key=lambda call: sum(each.numel() for each in call.inputs.values()))
-    scouted = errors_in(largest)
-    if compare.worst_of(scouted.values()).relative < _CALM:
-        return [{} for _ in calls]
-    every = (scouted if call is largest else errors_in(call) for call in calls)
-    return [{name: each[name].to_json() for name in sorted(each)} for each in every]
-
-
-def _in_narrow_precision(spec: ComponentSpec, module: torch.nn.Module, call: Recorded) -> dict[str, arrays.Array]:
-    try:
-        outputs = precision.replay_narrow(module, spec.precision, call.arguments, call.inputs)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise StageError(
-            f"{spec.name} does not run in {spec.precision} in PyTorch: {summary(error)}{blame(error)}\n"
-            f"Set precision.{spec.name} to fp32."
-        ) from error
-    return {name: arrays.to_numpy(tensor) for name, tensor in outputs.items()}

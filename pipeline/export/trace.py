@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from pipeline import cuda
+from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import passes, precision, purity, size_arithmetic, to_onnx, torch_private, weights
-from pipeline.export.capture import blame
+from pipeline.export.frames import blame
 from pipeline.export.guards import Domain, check_guards, input_values
 from pipeline.export.layout import Layout
 from pipeline.export.recording import Tensors
@@ -39,7 +40,7 @@ class _Flat(nn.Module):
 
 
 def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> tuple[onnx.ModelProto, Layout]:
-    tensors = tuple(precision.narrow(example[each.name], spec.precision).clone() for each in spec.inputs)
+    tensors = tuple(arrays.cast(example[each.name], each.dtype).clone() for each in spec.inputs)
     # AUTO lets the tracer assume what it likes. What it assumed is then read from its guards, and judged.
     dynamic = tuple(
         {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +49,12 @@ def externalize(model: ir.Model, module: nn.Module, location: str) -> list[Slot]
 
 
 def write_weights(path: Path, module: nn.Module, slots: Sequence[Slot]) -> None:
-    state = state_of(module)
     with path.open("wb") as file:
-        for slot in slots:
+        for slot, data in zip(slots, slot_bytes(module, slots), strict=True):
             file.write(bytes(slot.offset - file.tell()))
-            file.write(raw_bytes(state[slot.name].detach().to(getattr(torch, slot.dtype))))
+            file.write(data)
+
+
+def slot_bytes(module: nn.Module, slots: Sequence[Slot]) -> Iterator[memoryview]:
+    state = state_of(module)
+    return (raw_bytes(state[slot.name].detach().to(getattr(torch, slot.dtype))) for slot in slots)

@@ -26,6 +26,7 @@ def locate(source: Source) -> Source:
 def load(source: Source) -> Subject:
     from torch import nn
 
+    from pipeline.export.reference import widen
     from pipeline.recipes import references
     from pipeline.recipes.weights import load_weights
 
@@ -35,5 +36,5 @@ def load(source: Source) -> Subject:
     if not isinstance(model, nn.Module):
         raise InputError(f"model.factory returned a {type(model).__name__}.\nIt must return a torch.nn.Module.")
     if weights := source.files.get("weights"):
-        load_weights(model.float(), weights)
+        load_weights(widen(model), weights)
     return Subject(model, sample, axes)

@@ -7,15 +7,15 @@ import dataclasses
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
 
 from pipeline import cgroup
 from pipeline.errors import EnginesmithError, InputError, listing, nearest, summary
-from pipeline.export.capture import blame, seed_everything
+from pipeline.export import reference
 from pipeline.export.fingerprint import Fingerprint, TensorDigests, fingerprint
+from pipeline.export.frames import blame
 from pipeline.export.subject import Part, Subject
 from pipeline.recipes import registry, sources
 from pipeline.recipes.source import Source
@@ -49,13 +49,11 @@ def load_once(source: Source) -> Loaded:
 def _load(source: Source) -> Subject:
     # Sums depend on the number of threads, and samples must not depend on how a step was scheduled.
     torch.set_num_threads(cgroup.cpus())
-    # The fast path of nn.TransformerEncoder cannot be traced, and it gives other values at padded positions.
-    torch.backends.mha.set_fastpath_enabled(False)
     sys.path.append(str(source.root))
     sources.bypass_bytecode()
     try:
         load = registry.loader(source.recipe)
-        seed_everything(source.config.seed)
+        reference.seed_everything(source.config.seed)
         subject = load(source)
     except (EnginesmithError, MemoryError):
         raise
@@ -66,29 +64,24 @@ def _load(source: Source) -> Subject:
         ) from error
     if not isinstance(subject, Subject):
         raise InputError(f"the recipe {source.recipe} returned a {type(subject).__name__}, not a Subject.")
+    return _for_life.enter_context(made_ready(subject, source))
+
+
+@contextlib.contextmanager
+def made_ready(subject: Subject, source: Source) -> Iterator[Subject]:
+    """A recipe's model as the reference, divided into its components."""
     if not subject.parts:
         subject = _split(subject, source.config.components or subject.components)
     elif source.config.components not in ([], list(subject.parts)):
         raise InputError(
             f"the recipe {source.recipe} has the components {listing(subject.parts)}.\nRemove `components`."
         )
-    for module in (subject.model, *(part.module for part in subject.parts.values())):
-        _make_reference(module)
-    _for_life.enter_context(without_kv_cache(subject.model))
-    return subject
-
-
-def _make_reference(module: nn.Module) -> None:
-    """The reference is PyTorch in fp32, in inference mode, on the CPU."""
-    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
-    if empty := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
-        raise InputError(
-            f"the model has tensors without values: {listing(empty)}.\nLoad or initialize them in the factory."
-        )
-    if any(isinstance(child, torch.jit.ScriptModule) for child in module.modules()):
-        raise InputError("the model holds TorchScript, which torch.export cannot trace.\nReturn the plain nn.Module.")
-    module.to("cpu").float().eval()
-    _for_life.enter_context(without_wrappers(module))
+    reference.prepare(subject)
+    with contextlib.ExitStack() as stack:
+        for module in (subject.model, *(part.module for part in subject.parts.values())):
+            stack.enter_context(without_wrappers(module))
+        stack.enter_context(without_kv_cache(subject.model))
+        yield reference.in_one_precision(subject) if source.model.sample else subject
 
 
 def _split(subject: Subject, paths: Sequence[str]) -> Subject:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.errors import EnginesmithError, InputError, nearest, summary
-from pipeline.export.capture import blame
+from pipeline.export.frames import blame
 from pipeline.export.subject import Axis
 from pipeline.recipes.source import Source
 

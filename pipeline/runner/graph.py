@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from pipeline.config.schema import BenchmarkConfig
 from pipeline.contract.manifest import Manifest
 from pipeline.stages import adopt, benchmark, build, bundle, check, export, publish, stamp, verify
 from pipeline.stages.capture import Captured
+from pipeline.stages.graph import Graph
 from pipeline.steps import Step, derived
 from pipeline.store.digests import Digests
 from pipeline.store.output import ENGINES, Output
@@ -33,6 +34,7 @@ class Plan:
     #: The verification level that the bundle will have.
     level: str
     limits: Mapping[str, float]
+    transforms: Sequence[str]
     benchmark: BenchmarkConfig
 
 
@@ -51,16 +53,19 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         metadata, specs = adopted.metadata, [graph.spec for graph in adopted.graphs]
     else:
         assert captured is not None
-        metadata, specs = stamp.draft(captured, plan.limits), captured.specs
+        metadata, specs = stamp.draft(captured, plan.limits, plan.transforms), captured.specs
     supported = build.support_step(specs, backend if "build" in wanted else None)
 
-    traces = []
-    if adopted:
-        graphs = [adopt.graph_step(each, [supported]) for each in adopted.graphs]
-    else:
-        assert captured is not None
-        traces = [export.trace_step(captured, spec, [supported]) for spec in specs]
-        graphs = [export.export_step(captured, *each, plan.limits) for each in zip(specs, traces, strict=True)]
+    parts: list[Step[Any]] = []
+    graphs: list[Step[Graph]] = []
+    for index, spec in enumerate(specs):
+        if adopted:
+            earlier, graph = adopt.graph_steps(adopted, adopted.graphs[index], captured, [supported])
+        else:
+            assert captured is not None
+            earlier, graph = export.export_steps(captured, spec, plan.limits, plan.transforms, [supported])
+        parts += earlier
+        graphs.append(graph)
 
     engines, comparisons = [], []
     if backend and plan.published:
@@ -85,7 +90,7 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         latencies = benchmark.benchmark_step(graphs, engines, backend, captured, metadata, plan.benchmark, published)
     steps: list[Step[Any]] = [
         supported,
-        *traces,
+        *parts,
         *graphs,
         *stamped,
         *engines,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, field
 
-from pipeline import log
+from pipeline import log, plugins
 from pipeline.config import Config
 from pipeline.contract.manifest import LEVELS, Manifest
 from pipeline.errors import InputError, VerificationError
@@ -49,18 +49,22 @@ class Planner:
         adopted = None if "export" in wanted else self._adopt()
         published = self._choose_backend()
         level = self._reachable_level(adopted, published)
+        # The config's limits stand over those that an adopted onnx/ was exported with.
+        limits = dict(adopted.metadata.get("verify", {}) if adopted else {})
+        limits |= self.config.verify.model_dump(exclude_none=True)
+        for name in self.config.transforms:
+            plugins.find("transform", name)
         captured = None
         if adopted is None:
-            captured = self._capture(self.config)
+            captured = self._capture(self.config, limits)
         elif self.model and adopted.has_samples:
-            captured = adopt.same_model(adopted, self._capture(adopt.as_exported(self.config, adopted)))
+            captured = adopt.same_model(adopted, self.config, lambda config: self._capture(config, limits))
         elif level != "none" and "verify" in wanted:
             self.notes.append("Each component was compared with its stored samples. The whole model was not at hand.")
-        # The config's limits stand over those that an adopted onnx/ was exported with.
-        limits = (adopted.metadata.get("verify", {}) if adopted else {}) | self.config.verify.model_dump(
-            exclude_none=True
+        config = self.config
+        return Plan(
+            wanted, captured, adopted, self.backend, published, level, limits, config.transforms, config.benchmark
         )
-        return Plan(wanted, captured, adopted, self.backend, published, level, limits, self.config.benchmark)
 
     @property
     def _digests(self) -> Digests:
@@ -128,9 +132,9 @@ class Planner:
             self.notes.append(f"The level is no higher because {why}.")
         return level
 
-    def _capture(self, config: Config) -> Captured:
+    def _capture(self, config: Config, limits: dict[str, float]) -> Captured:
         assert self.model is not None
-        captured = self.scheduler.value(capture_step(self.model, config))
+        captured = self.scheduler.value(capture_step(self.model, config, limits))
         if self.model.assumed_unchanged and not self.model.source.is_declared:
             self.notes.append("The next run first loads the model to see whether it changed. This assumes it did not.")
         return captured

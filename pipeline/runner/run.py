@@ -80,7 +80,9 @@ def _run(request: Request, output: Output, options: Options) -> Outcome:
         # Input is looked at before the output folder is, so that a slip leaves no trace there.
         model = None
         if config.model or "export" in request.steps:
-            model = find_model(config, root, cache.digests, assume_unchanged=options.assume_unchanged)
+            model = find_model(
+                config, root, cache.digests, on_cluster=request.on_cluster, assume_unchanged=options.assume_unchanged
+            )
         session = Session(cache, scratch, functools.partial(_executor, request, config, scratch, options))
         stack.callback(_trim, session, bound)
         stack.callback(session.stop)

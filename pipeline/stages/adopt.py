@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import Config
+from pipeline import log
+from pipeline.config import AxisConfig, Config
 from pipeline.contract.bundle import Contents, check_export
 from pipeline.contract.files import parse_records
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import BundleError, InputError
 from pipeline.stages.capture import Captured
+from pipeline.stages.export import trace_step
 from pipeline.stages.graph import Graph
-from pipeline.stages.stamp import Export
-from pipeline.steps import Step, derived
+from pipeline.stages.stamp import Export, exporter_digest
+from pipeline.steps import Step, Values, derived
 from pipeline.store.digests import Digests
 from pipeline.store.output import Stored
 
@@ -58,8 +60,28 @@ def adopt(contents: Contents, digests: Digests) -> Export:
     return Export(contents.metadata, Stored(path, digests.of(path)), graphs)
 
 
-def graph_step(graph: Graph, needs: Sequence[Step[Any]]) -> Step[Graph]:
-    return derived("graph", graph.spec.name, lambda _: graph, needs)
+def graph_steps(
+    export: Export, graph: Graph, captured: Captured | None, needs: Sequence[Step[Any]]
+) -> tuple[list[Step[Any]], Step[Graph]]:
+    """Where the model is at hand, it is traced again, and so the graph is held to the standard of a cached one."""
+    if captured is None:
+        return [], derived("graph", graph.spec.name, lambda _: graph, needs)
+    trace, metadata = trace_step(captured, captured.summary.components[graph.spec.name].spec, needs), export.metadata
+
+    def checked(values: Values) -> Graph:
+        if values(trace).files[graph.spec.onnx] == graph.files[graph.spec.onnx].record:
+            return graph
+        comparable = metadata.get("exporter_digest") == exporter_digest() and "transforms" not in metadata
+        if comparable or metadata.get("definition_digest") != captured.definition_digest:
+            raise _stale("code or settings")
+        log.record(
+            logging.WARNING,
+            f"{graph.spec.onnx} comes from other tool versions or a transform, so only its weights, code and arguments "
+            "were compared with the model's",
+        )
+        return graph
+
+    return [trace], derived("graph", graph.spec.name, checked, [trace])
 
 
 def assert_settings_agree(export: Export, config: Config) -> None:
@@ -67,6 +89,7 @@ def assert_settings_agree(export: Export, config: Config) -> None:
     metadata, specs = export.metadata, {graph.spec.name: graph.spec for graph in export.graphs}
     pairs: list[tuple[str, Any, Any]] = [("batch_size", config.batch_size, metadata["batch_size"])]
     pairs.append(("components", config.components or None, list(specs)))
+    pairs.append(("transforms", config.transforms or None, metadata.get("transforms", [])))
     for recipe, section in config.recipe_sections().items():
         baked_in = [key for key in section.BAKED_IN if key in section.model_fields_set and key in metadata]
         pairs += [(f"{recipe}.{key}", getattr(section, key), metadata[key]) for key in baked_in]
@@ -88,28 +111,29 @@ def assert_settings_agree(export: Export, config: Config) -> None:
             raise InputError(f"{key} is set to {asked}, but onnx/ was exported with {baked}.\n{_EXPORT_AGAIN}")
 
 
-def as_exported(config: Config, export: Export) -> Config:
-    """The config under which the model, if it is at hand, runs as it did for the export."""
-    precision = {"default": export.metadata["precision"]} | {
-        each.spec.name: each.spec.precision for each in export.graphs
-    }
-    return config.model_copy(update={"batch_size": export.metadata["batch_size"], "precision": precision})
-
-
-def same_model(export: Export, captured: Captured) -> Captured:
-    """The model at hand, over the export's ranges. An export of another model, or of an older one, is refused."""
-    specs, now = [graph.spec for graph in export.graphs], captured.specs
+def same_model(export: Export, config: Config, capture: Callable[[Config], Captured]) -> Captured:
+    """The model at hand, run as it was for the export. An export of another model, or of an older one, is refused."""
+    specs, metadata = [graph.spec for graph in export.graphs], export.metadata
+    precision = {"default": metadata["precision"]} | {each.name: each.precision for each in specs}
+    config = config.model_copy(update={"batch_size": metadata["batch_size"], "precision": precision})
+    summary = (captured := capture(config)).summary
+    exported = axis_ranges(metadata, [tensor for spec in specs for tensor in spec.inputs])
+    ranges = {name: exported[name] for name in summary.sampled_axes if name in exported}
+    if any(axis != summary.ranges[name] for name, axis in ranges.items()):
+        axes = {name: AxisConfig(**axis._asdict()) for name, axis in ranges.items()}
+        captured = capture(config.model_copy(update={"axes": config.axes | axes}))
     stale = {
-        "weights": export.metadata.get("model_digest") != captured.summary.weights_digest,
-        "code or settings": export.metadata.get("definition_digest") != captured.definition_digest,
-        "components": [each.name for each in specs] != [each.name for each in now],
-        "inputs": [(each.inputs, each.call) for each in specs] != [(each.inputs, each.call) for each in now],
+        "weights": metadata.get("model_digest") != captured.summary.weights_digest,
+        "components": [each.name for each in specs] != [each.name for each in captured.specs],
+        "inputs": [(each.inputs, each.call) for each in specs] != [(each.inputs, each.call) for each in captured.specs],
     }
     if what := next((what for what, differs in stale.items() if differs), None):
-        raise InputError(
-            f"onnx/ is stale: the model's {what} are not those that it was exported from.\n"
-            "Add export to --steps. To build onnx/ as it is, give no model."
-        )
-    exported = axis_ranges(export.metadata, [tensor for graph in export.graphs for tensor in graph.spec.inputs])
-    ranges = {name: exported.get(name, axis) for name, axis in captured.summary.ranges.items()}
-    return dataclasses.replace(captured, summary=dataclasses.replace(captured.summary, ranges=ranges))
+        raise _stale(what)
+    return captured
+
+
+def _stale(what: str) -> InputError:
+    return InputError(
+        f"onnx/ is stale: the model's {what} are not those that it was exported from.\n"
+        "Add export to --steps. To build onnx/ as it is, give no model."
+    )

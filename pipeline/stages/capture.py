@@ -6,12 +6,13 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import cuda
+from pipeline.backends.gpu import find_gpu
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import digest_of
@@ -44,6 +45,9 @@ class Model:
 
     source: Source
     files: dict[str, list[Stored]]
+    #: Where PyTorch computes the reference, and the architecture of the GPU that this takes, if any.
+    device: str = "cpu"
+    gpu: str | None = None
     #: For `status`, which must not load the model: take it to be as it last was.
     assumed_unchanged: bool = False
 
@@ -119,7 +123,7 @@ class _Found:
     imported: dict[str, SourceFile]
 
 
-def find_model(config: Config, root: Path, digests: Digests, *, assume_unchanged: bool = False) -> Model:
+def find_model(config: Config, root: Path, digests: Digests, *, on_cluster: bool, assume_unchanged: bool) -> Model:
     installation.assert_installed("loading a model")
     source = registry.locate(config, root)
     named = (Path(each.rpartition(":")[0]) for each in (source.model.factory, source.model.sample) if each)
@@ -129,24 +133,35 @@ def find_model(config: Config, root: Path, digests: Digests, *, assume_unchanged
         files = {label: [Stored(path, digests.of(path)) for path in each] for label, each in paths.items()}
     except OSError as error:
         raise InputError(f"the model's file {error.filename} cannot be read: {error.strerror}.") from error
-    return Model(source, files, assume_unchanged)
+    gpu = _reference_gpu(config, on_cluster)
+    return Model(source, files, config.device if gpu else "cpu", gpu, assume_unchanged)
 
 
-def capture_step(model: Model, config: Config) -> Step[Captured]:
+def _reference_gpu(config: Config, on_cluster: bool) -> str | None:
+    if config.device == "cpu" or (config.device == "auto" and (on_cluster or "+cpu" in str(tools.version("torch")))):
+        return None
+    found = next(iter(config.tensorrt.gpus), None) if on_cluster else (gpu := find_gpu()) and gpu.architecture
+    if config.device == "cuda" and not found:
+        cause = "tensorrt.gpus names none for the cluster to find" if on_cluster else "this machine has no GPU"
+        raise InputError(f"--device is cuda, but {cause}.\nPass --device cpu or auto.")
+    return found or None
+
+
+def capture_step(model: Model, config: Config, limits: Mapping[str, float]) -> Step[Captured]:
     """Even a dry run loads the model if it has to: only then can it tell which components a change affects."""
 
     def result(entry: Entry) -> Captured:
         found = data_of(entry, _Found)
         return Captured(model, found.summary, found.imported, files_of(entry))
 
-    axes = config.model_dump(include={"axes"})
-    settings = {"axes": axes, "batch size": config.batch_size or 1, "precision": config.precision}
+    settings: dict[str, object] = {"axes": config.model_dump(include={"axes"}), "batch size": config.batch_size or 1}
+    settings |= {"precision": config.precision, "limits": limits, "device": model.gpu}
     job = Job(
-        functools.partial(_capture, model, config),
+        functools.partial(_capture, model, config, limits),
         result,
         model.inputs | settings,
         reads=model.reads,
-        demands=Demands(preloads=[model.preload()], model_memory=model.memory),
+        demands=Demands(gpu=model.gpu, preloads=[model.preload(model.gpu)], model_memory=model.memory),
         stale=model.stale,
         in_dry_run=not model.assumed_unchanged,
     )
@@ -188,10 +203,19 @@ def warm_up() -> None:
     trace.warm_up()
 
 
-def _capture(model: Model, config: Config, folder: Path) -> _Found:
+def _capture(model: Model, config: Config, limits: Mapping[str, float], folder: Path) -> _Found:
+    from pipeline.export.reference import on_device
     from pipeline.export.survey import survey
+    from pipeline.verify.whole import verify_wiring
 
-    summary = survey(model.load(), model.fingerprints(), config, folder)
+    def work() -> ModelSummary:
+        summary, recordings = survey(subject, fingerprints, config, folder)
+        if not summary.is_undivided:
+            verify_wiring(subject, recordings, config.seed, limits)
+        return summary
+
+    subject, fingerprints = model.load(), model.fingerprints()
+    summary = on_device(subject, model.device, work)
     listed = {each.path.resolve() for each in model.reads}
     left_out = [file.path.name for file in sources.imported.values() if file.path.resolve() not in listed]
     if left_out and model.source.model.inputs is not None:

@@ -1,145 +1,221 @@
-"""`export`: a component becomes an ONNX graph, which is traced, and a side file, which holds its weights."""
+"""`export`: a component is traced and proved, and becomes an ONNX graph with a side file that holds its weights."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from pipeline import plugins
 from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.tensors import TensorSpec, axes_of, sizes_of
-from pipeline.errors import StageError
+from pipeline.errors import StageError, VerificationError
+from pipeline.export.summary import whole_samples_file
 from pipeline.stages.capture import Captured, import_onnx, warm_up
-from pipeline.stages.graph import Graph, spans_of
-from pipeline.steps import Job, Step, Values, data_of, files_of
+from pipeline.stages.graph import Graph, digests_of, spans_of
+from pipeline.steps import Done, Job, Step, Values, data_of, files_of
 from pipeline.store.cache import Entry
 
 if TYPE_CHECKING:
-    from pipeline.export.guards import Probe
+    from torch import nn
+
     from pipeline.export.layout import Layout
-    from pipeline.export.subject import Part
     from pipeline.store.samples import Sample
 
+T = TypeVar("T")
 EXPORT_TOOLS = ("torch", "onnx", "onnxscript", "onnx-ir", "transformers", "numpy")
 
 
-def trace_step(captured: Captured, spec: ComponentSpec, needs: Sequence[Step[Any]]) -> Step[Entry]:
+@dataclass(frozen=True)
+class _Pending:
+    """Of a trace's layout, what can be read without importing torch."""
+
+    probes: list[object]
+
+
+def export_steps(
+    captured: Captured,
+    spec: ComponentSpec,
+    limits: Mapping[str, float],
+    transforms: Sequence[str],
+    needs: Sequence[Step[Any]],
+) -> tuple[list[Step[Any]], Step[Graph]]:
+    """The steps that lead to a component's graph, and the one that gives it."""
+    trace = trace_step(captured, spec, needs)
+    is_narrow = spec.precision in ("fp16", "bf16")
+    exact = trace_step(captured, spec.in_fp32(), needs, "fp32 trace") if is_narrow else trace
+    parts: list[Step[Any]] = [*dict.fromkeys((trace, exact)), _proof_step(captured, spec, exact, limits)]
+
+    def prepare(values: Values) -> Job[Graph]:
+        traced = values(trace)
+
+        def result(entry: Entry) -> Graph:
+            files, name = files_of(entry), str(spec.samples)
+            samples = {name: files.pop(name, captured.samples[name])}
+            return Graph(dataclasses.replace(spec, outputs=data_of(entry, tuple[TensorSpec, ...])), files, samples)
+
+        # A change in the model's code that leaves the graph and its tensors as they were ends here.
+        inputs: dict[str, object] = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256}
+        if transforms:
+            files = (path for name in transforms for path in plugins.code_of(plugins.find("transform", name)))
+            code = [Span.of(path).sha256() for path in files]
+            inputs |= {"transforms": [transforms, code], "samples": digests_of(captured.samples), **_code(captured)}
+        return Job(
+            functools.partial(_export, captured, spec, traced, transforms),
+            result,
+            inputs,
+            reads=[*captured.model.reads, *files_of(traced).values()],
+            demands=captured.demands(import_onnx),
+            stale=captured.model.stale if transforms else lambda _: None,
+        )
+
+    return parts, Step("export", spec.name, prepare, parts)
+
+
+def trace_step(captured: Captured, spec: ComponentSpec, needs: Sequence[Step[Any]], name: str = "trace") -> Step[Entry]:
     """The graph names its weights, and holds none."""
-    model, found = captured.model, captured.summary.components[spec.name]
+    found = captured.summary.components[spec.name]
     inputs = {
-        # A family's own code gives one graph for any weights. A user's may make a constant of them.
-        **{label: value for label, value in model.inputs.items() if model.source.has_code or "weights" not in label},
+        **_code(captured),
         "model structure": found.structure,
         "precision": spec.precision,
         "tensors": dataclasses.replace(spec, weights_digest=None, precision="").to_json(),
         "axis ranges": [[captured.summary.ranges[axis] for axis in axes_of(spec.inputs)], found.derived, found.shapes],
     }
-    narrow_copy = 2 * found.parameters if spec.precision in ("fp16", "bf16") else 0
-    job = Job(
-        functools.partial(_trace, captured, spec),
-        lambda entry: entry,
-        inputs,
-        reads=model.reads,
-        demands=captured.demands(warm_up, memory=narrow_copy),
-        stale=model.stale,
-        in_dry_run=model.source.has_code and not model.assumed_unchanged,
-    )
-    return Step("trace", spec.name, lambda _: job, needs, part_of="export", title=f"trace {spec.name}")
+    narrow_copy = 2 * found.parameters if spec.precision in ("fp16", "bf16") and _may_bake_weights(captured) else 0
+    job = _on_model(captured, Job(functools.partial(_trace, captured, spec), lambda entry: entry, inputs))
+    job = dataclasses.replace(job, demands=captured.demands(warm_up, memory=narrow_copy))
+    return Step(name, spec.name, lambda _: job, needs, part_of="export", title=f"{name} {spec.name}")
 
 
-def export_step(
-    captured: Captured, spec: ComponentSpec, trace: Step[Entry], limits: Mapping[str, float]
-) -> Step[Graph]:
-    """Keyed on the traced graph and its tensors, so a change in the code that leaves both alone ends here."""
+def _proof_step(captured: Captured, spec: ComponentSpec, exact: Step[Entry], limits: Mapping[str, float]) -> Step[None]:
+    """Compare the fp32 graph with PyTorch where `verify` cannot: strictly, in every element, or at further sizes."""
+    names = {whole_samples_file(spec.name), str(spec.samples)} & captured.samples.keys()
 
-    def result(entry: Entry) -> Graph:
-        exported = dataclasses.replace(spec, outputs=data_of(entry, tuple[TensorSpec, ...]))
-        return Graph(exported, files_of(entry), {str(spec.samples): captured.samples[str(spec.samples)]})
+    def prepare(values: Values) -> Job[None] | Done[None]:
+        traced = values(exact)
+        if len(names) == 1 and not data_of(traced, _Pending).probes:
+            return Done(None, "verify makes the same comparisons")
+        samples = [captured.samples[name].record.sha256 for name in sorted(names)]
+        inputs = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256, "samples": samples}
+        action = functools.partial(_prove, captured, spec.in_fp32(), traced, limits)
+        return _on_model(captured, Job(action, lambda _: None, {**_code(captured), **inputs, "limits": limits}))
 
-    def prepare(values: Values) -> Job[Graph]:
-        traced = files_of(values(trace))
-        return Job(
-            functools.partial(_export, captured, spec, values(trace), limits),
-            result,
-            {"weights": spec.weights_digest, "graph": {spec.onnx: traced[spec.onnx].record.sha256}},
-            reads=[*captured.model.reads, *traced.values()],
-            demands=captured.demands(import_onnx),
-        )
+    return Step("prove", spec.name, prepare, [exact], part_of="export", title=f"prove {spec.name}")
 
-    return Step("export", spec.name, prepare, [trace])
+
+def _code(captured: Captured) -> dict[str, object]:
+    inputs = captured.model.inputs
+    return {label: each for label, each in inputs.items() if _may_bake_weights(captured) or "weights" not in label}
+
+
+def _may_bake_weights(captured: Captured) -> bool:
+    """A built-in recipe gives one graph for any weights. Other code may make a constant of any of them."""
+    source = captured.model.source
+    return source.has_code or not plugins.is_built_in(plugins.find("recipe", source.recipe))
+
+
+def _on_model(captured: Captured, job: Job[T]) -> Job[T]:
+    """A job that runs the model's code. If that is the user's, a dry run needs it too, to tell what has changed."""
+    model = captured.model
+    in_dry_run = model.source.has_code and not model.assumed_unchanged
+    demands = captured.demands(import_onnx)
+    return dataclasses.replace(job, reads=model.reads, demands=demands, stale=model.stale, in_dry_run=in_dry_run)
 
 
 def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     from pipeline.backends import arrays
-    from pipeline.export import trace
+    from pipeline.export import precision, probes, trace
     from pipeline.export.guards import Domain
 
-    found, samples = captured.summary.components[spec.name], _samples(captured, spec.name)
+    found, samples = captured.summary.components[spec.name], _samples(captured, str(spec.samples))
     ranges = {axis: captured.summary.ranges[axis] for axis in axes_of(spec.inputs)}
     domain = Domain(ranges, found.derived, [sizes_of(spec.inputs, sample.shapes) for sample in samples])
     example = {key: arrays.to_tensor(value) for key, value in samples[trace.generic_example(domain)].inputs.items()}
-    graph, layout = trace.trace(_part_as_captured(captured, spec.name).module, spec, example, domain)
+    module = _as_captured(captured, spec)
+    with precision.narrowed(module, spec.precision, hollow=not _may_bake_weights(captured)):
+        graph, layout = trace.trace(module, spec, example, domain)
     (folder / spec.onnx).write_bytes(graph.SerializeToString(deterministic=True))
-    return layout
+    return dataclasses.replace(layout, probes=probes.unsampled(layout.probes, domain.observed))
+
+
+def _prove(captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mapping[str, float], folder: Path) -> None:
+    from pipeline.export import probes
+    from pipeline.export.layout import Layout
+    from pipeline.verify.divergence import locate_fault
+    from pipeline.verify.proof import run_with_model_weights
+    from pipeline.verify.replay import fault_in, gate_of, verify_component
+
+    layout, module, summary = data_of(traced, Layout), _as_captured(captured, spec), captured.summary
+    spec = dataclasses.replace(spec, outputs=layout.outputs)
+    run = run_with_model_weights(spec, traced.folder / spec.onnx, module, layout.slots)
+    has_whole = whole_samples_file(spec.name) in captured.samples
+    samples = _samples(captured, whole_samples_file(spec.name) if has_whole else str(spec.samples))
+    gate, usual = gate_of(spec, samples, limits), {axis: summary.ranges[axis].opt for axis in summary.sampled_axes}
+    for probe in layout.probes:
+        sample = probes.sample_at(captured.model.load(), spec, probe.sizes, usual, summary.batch_size, samples[0])
+        if sample and (fault := fault_in(spec, run, sample, gate)):
+            raise probes.refusal(spec, probe, fault)
+    try:
+        if has_whole:
+            verify_component(spec, run, samples, {axis: summary.ranges[axis] for axis in axes_of(spec.inputs)}, limits)
+    except VerificationError as error:
+        _write(module, spec, traced, folder)
+        cause, _, remedy = str(error).rpartition("\n")
+        place = locate_fault(module, spec, folder_spans(folder), samples, limits)
+        raise VerificationError(f"{cause}\n  {place}\n{remedy}") from error
 
 
 def _export(
-    captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mapping[str, float], folder: Path
+    captured: Captured, spec: ComponentSpec, traced: Entry, transforms: Sequence[str], folder: Path
 ) -> tuple[TensorSpec, ...]:
-    from pipeline.export import probes, weights
     from pipeline.export.fingerprint import fingerprint
+
+    module, plain = _as_captured(captured, spec), folder / "untransformed" if transforms else folder
+    outputs = _write(module, spec, traced, plain)
+    # Weights that are mapped from a file change when the file does, and we may not know of that file.
+    unused = captured.model.load().parts[spec.name].unused
+    if not captured.model.source.is_declared and fingerprint(module, unused).weights != spec.weights_digest:
+        raise _changed(spec.name)
+    if transforms:
+        from pipeline.export.sampling import rewrite_samples
+        from pipeline.export.transforms import as_transformed, transform
+
+        transform(transforms, dataclasses.replace(spec, outputs=outputs), plain / spec.onnx, folder)
+        shutil.rmtree(plain)
+        with as_transformed(transforms, module, spec):
+            rewrite_samples(spec, module, _samples(captured, str(spec.samples)), folder)
+    return outputs
+
+
+def _write(module: nn.Module, spec: ComponentSpec, traced: Entry, folder: Path) -> tuple[TensorSpec, ...]:
+    from pipeline.export import weights
     from pipeline.export.layout import Layout
 
-    found, layout = captured.summary.components[spec.name], data_of(traced, Layout)
-    part = _part_as_captured(captured, spec.name)
+    layout = data_of(traced, Layout)
+    folder.mkdir(exist_ok=True)
     shutil.copyfile(traced.folder / spec.onnx, folder / spec.onnx)
     if layout.slots:
-        weights.write_weights(folder / f"{spec.onnx}.data", part.module, layout.slots)
-    # Weights that are mapped from a file change when the file does, and we may not know of that file.
-    if not captured.model.source.is_declared and fingerprint(part.module, part.unused).weights != spec.weights_digest:
-        raise _changed(spec.name)
-    if pending := probes.unsampled(layout.probes, [sizes_of(spec.inputs, shapes) for shapes in found.shapes]):
-        _probe(captured, spec, pending, limits, folder)
+        weights.write_weights(folder / f"{spec.onnx}.data", module, layout.slots)
     return layout.outputs
 
 
-def _probe(
-    captured: Captured, spec: ComponentSpec, pending: list[Probe], limits: Mapping[str, float], folder: Path
-) -> None:
-    from pipeline.backends.onnxruntime import OnnxRuntimeBackend
-    from pipeline.backends.protocol import LoadOptions
-    from pipeline.contract.files import folder_spans
-    from pipeline.export import probes
-    from pipeline.verify.replay import fault_in, gate_of
-
-    samples = _samples(captured, spec.name)
-    gate = gate_of(spec, samples, limits)
-    usual = {axis: captured.summary.ranges[axis].opt for axis in captured.summary.sampled_axes}
-    engine = OnnxRuntimeBackend().load(spec, spec.onnx, folder_spans(folder), LoadOptions(literal=True))
-    with contextlib.closing(engine):
-        for probe in pending:
-            sample = probes.sample_at(
-                captured.model.load(), spec, probe.sizes, usual, captured.summary.batch_size, samples[0]
-            )
-            if sample and (fault := fault_in(spec, engine.run, sample, gate)):
-                raise probes.refusal(spec, probe, fault)
-
-
-def _samples(captured: Captured, name: str) -> list[Sample]:
+def _samples(captured: Captured, file: str) -> list[Sample]:
     from pipeline.store.samples import read_samples
 
-    return read_samples(spans_of(captured.samples)[str(captured.summary.components[name].spec.samples)])
+    return read_samples(spans_of(captured.samples)[file])
 
 
-def _part_as_captured(captured: Captured, name: str) -> Part:
+def _as_captured(captured: Captured, spec: ComponentSpec) -> nn.Module:
     """The loaded component. It must be the one that the step's key describes, or the cache would be poisoned."""
-    if captured.model.fingerprints()[name].weights != captured.summary.components[name].spec.weights_digest:
-        raise _changed(name)
-    return captured.model.load().parts[name]
+    if captured.model.fingerprints()[spec.name].weights != spec.weights_digest:
+        raise _changed(spec.name)
+    return captured.model.load().parts[spec.name].module
 
 
 def _changed(name: str) -> StageError:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.contract.documents import dump_json
+from pipeline.contract.documents import digest_of, dump_json
 from pipeline.contract.files import FileRecord, Span
 from pipeline.contract.metadata import (
     EXPORT_METADATA_SCHEMA_VERSION,
@@ -40,7 +40,7 @@ class Export:
         return {METADATA_FILE: self.metadata_file, **_files(self.graphs)}
 
 
-def draft(captured: Captured, limits: Mapping[str, float]) -> dict[str, Any]:
+def draft(captured: Captured, limits: Mapping[str, float], transforms: Sequence[str]) -> dict[str, Any]:
     """The keys known before any graph is. Profiles need no more, so one component can build while another exports."""
     summary, ranges, source = captured.summary, captured.summary.ranges, captured.model.source
     metadata: dict[str, Any] = {
@@ -53,14 +53,25 @@ def draft(captured: Captured, limits: Mapping[str, float]) -> dict[str, Any]:
     metadata |= {key_of_axis(metadata, name): axis.opt for name, axis in ranges.items()}
     metadata["axis_ranges"] = {name: [axis.min, axis.max] for name, axis in ranges.items()}
     steps = {name: axis.step for name, axis in ranges.items() if axis.step > 1}
-    optional = {"axis_steps": steps, "verify": dict(limits), "model_source": dict(source.origin)}
+    optional = {
+        "axis_steps": steps,
+        "verify": dict(limits),
+        "model_source": dict(source.origin),
+        "transforms": list(transforms),
+    }
     metadata |= {key: value for key, value in optional.items() if value}
     metadata["model_digest"] = summary.weights_digest
     metadata["definition_digest"] = captured.definition_digest
+    metadata["exporter_digest"] = exporter_digest()
     metadata["tools"] = tools.versions("enginesmith", *EXPORT_TOOLS)
     metadata["wiring"] = summary.wiring
     validate_export_metadata(metadata, source="stamp")
     return metadata
+
+
+def exporter_digest() -> str:
+    """While this stays the same, so does the graph of an unchanged model."""
+    return digest_of([tools.own_code(), tools.versions(*EXPORT_TOOLS)])
 
 
 def metadata_step(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ def _component_job(
         candidate.inputs | inputs,
         reads=[*candidate.files.values(), *graph.samples.values()],
         demands=Demands(graph.size + 3 * sum(file.record.size for file in graph.samples.values()), candidate.gpu),
-        diagnosis=_diagnosis_step(captured, graph, limits) if captured else None,
+        diagnosis=_diagnosis_step(captured, graph, limits) if captured and "transforms" not in metadata else None,
     )
 
 
@@ -145,6 +146,7 @@ def _whole_job(
         **captured.model.inputs,
         "components": [candidate.inputs for candidate in candidates],
         "samples": [digests_of(captured.samples), summary.ranges],
+        "device": captured.model.gpu,
         "limits": limits,
     }
     return Job(
@@ -153,7 +155,7 @@ def _whole_job(
         inputs,
         reads=[file for candidate in candidates for file in candidate.files.values()],
         demands=captured.demands(
-            import_onnx, memory=sum(each.graph.size for each in candidates), gpu=candidates[0].gpu
+            import_onnx, memory=sum(each.graph.size for each in candidates), gpu=candidates[0].gpu or captured.model.gpu
         ),
         stale=captured.model.stale,
     )
@@ -183,16 +185,24 @@ def _component(candidate: Candidate, metadata: Mapping[str, Any], limits: Mappin
 
 def _whole(captured: Captured, candidates: Sequence[Candidate], metadata: Mapping[str, Any], _: Path) -> Comparison:
     from pipeline.export.axes import sample_sizes
+    from pipeline.export.reference import on_device
+    from pipeline.export.transforms import as_transformed
     from pipeline.verify.whole import verify_whole
 
     subject = captured.model.load()
     specs = {candidate.graph.spec.name: candidate.graph.spec for candidate in candidates}
     plan = sample_sizes({axis: captured.summary.ranges[axis] for axis in captured.summary.sampled_axes})
-    if subject.wiring.get("paths") == {"model": ""}:
-        # The one component is the model, and has been compared at every size. This tests attaching it.
-        plan = plan[1:2]
+    if captured.summary.is_undivided:
+        plan = plan[1:2]  # It has been compared at every size. This tests attaching it.
     runs, seed = _in_turn(candidates, metadata), captured.model.source.config.seed
-    return Comparison(candidates[0].level, verify_whole(subject, metadata, specs, runs, plan, seed))
+
+    def work() -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            for name, spec in specs.items():
+                stack.enter_context(as_transformed(metadata.get("transforms", ()), subject.parts[name].module, spec))
+            return verify_whole(subject, metadata, specs, runs, plan, seed)
+
+    return Comparison(candidates[0].level, on_device(subject, captured.model.device, work))
 
 
 def _in_turn(candidates: Sequence[Candidate], metadata: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -14,32 +14,61 @@ from numpy.typing import NDArray
 
 from pipeline.contract.files import Span
 
-_OWN_ERRORS = "own_errors"
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class Subset(NamedTuple):
+    """Of a large output, only every `stride`-th element is kept."""
+
+    shape: Sequence[int]
+    stride: int
+    all_finite: bool
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One real call of a component in PyTorch, with floats in fp32."""
+    """One call of a component in PyTorch, with floats in fp32."""
 
-    inputs: Mapping[str, NDArray[Any]]
-    outputs: Mapping[str, NDArray[Any]]
-    #: For a narrow precision: by output, the errors of PyTorch itself in that precision.
-    own_errors: Mapping[str, Any]
+    inputs: Arrays
+    outputs: Arrays
+    #: By output, the errors of PyTorch itself in the component's precision.
+    own_errors: Mapping[str, Any] = field(default_factory=dict)
+    #: The inputs that repeat after so many elements, of which only those are stored.
+    periods: Mapping[str, int] = field(default_factory=dict)
+    subsets: Mapping[str, Subset] = field(default_factory=dict)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: value.shape for name, value in self.inputs.items()}
 
+    def subsets_of(self, outputs: Arrays) -> dict[str, NDArray[Any]]:
+        """The elements that `self.outputs` has. An output that is plainly wrong elsewhere keeps none, and so fails."""
+        kept = dict(outputs)
+        for name, (shape, stride, all_finite) in self.subsets.items():
+            value = outputs[name]
+            broken = ~np.isfinite(value) if all_finite else np.isnan(value)
+            kept[name] = (
+                value.reshape(-1)[::stride] if value.shape == tuple(shape) and not broken.any() else np.empty(0)
+            )
+        return kept
+
 
 def write_samples(path: Path, samples: Sequence[Sample]) -> None:
-    tensors = {
-        f"{index}/{side}/{name}": np.require(value, requirements="C")
-        for index, sample in enumerate(samples)
-        for side, values in (("in", sample.inputs), ("out", sample.outputs))
-        for name, value in values.items()
-    }
-    notes = {_OWN_ERRORS: json.dumps([sample.own_errors for sample in samples])}
-    path.write_bytes(safetensors.numpy.save(tensors, notes))
+    tensors: dict[str, NDArray[Any]] = {}
+    for index, sample in enumerate(samples):
+        cycles = {name: sample.inputs[name].reshape(-1)[:period] for name, period in sample.periods.items()}
+        for side, values in (("in", {**sample.inputs, **cycles}), ("out", sample.outputs)):
+            tensors |= {f"{index}/{side}/{name}": np.require(value, requirements="C") for name, value in values.items()}
+    # The library writes several notes in a random order, so there is one. Its outputs' names hold no slash.
+    notes = [
+        {
+            **sample.own_errors,
+            **{f"in/{name}": sample.inputs[name].shape for name in sample.periods},
+            **{f"out/{name}": subset for name, subset in sample.subsets.items()},
+        }
+        for sample in samples
+    ]
+    path.write_bytes(safetensors.numpy.save(tensors, {"own_errors": json.dumps(notes)}))
 
 
 def read_samples(span: Span) -> list[Sample]:
@@ -47,9 +76,20 @@ def read_samples(span: Span) -> list[Sample]:
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     # The library gives them in a random order, which would reach the manifest.
     tensors = dict(sorted(safetensors.numpy.load(data).items()))
+    samples = []
+    for index, notes in enumerate(json.loads(header["__metadata__"]["own_errors"])):
+        inputs, shapes = _below(f"{index}/in/", tensors), _below("in/", notes)
+        samples.append(
+            Sample(
+                inputs | {name: np.resize(inputs[name], shape) for name, shape in shapes.items()},
+                _below(f"{index}/out/", tensors),
+                {name: errors for name, errors in notes.items() if "/" not in name},
+                {name: inputs[name].size for name in shapes},
+                {name: Subset(*subset) for name, subset in _below("out/", notes).items()},
+            )
+        )
+    return samples
 
-    def side(prefix: str) -> dict[str, NDArray[Any]]:
-        return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
-    own_errors = json.loads(header["__metadata__"][_OWN_ERRORS])
-    return [Sample(side(f"{index}/in/"), side(f"{index}/out/"), own) for index, own in enumerate(own_errors)]
+def _below(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}

@@ -14,7 +14,7 @@ from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import PRECISIONS
 from pipeline.errors import summary
-from pipeline.export import capture, precision
+from pipeline.export import precision, reference
 from pipeline.export.subject import Subject
 from pipeline.runtime.attach import Run, attached
 from pipeline.runtime.latency import Clock
@@ -42,8 +42,8 @@ def time_model(
     in fp32 would not fit on a card of 24 GB beside its engines and a narrow copy.
     """
     device = "cuda" if clock.on_gpu else "cpu"
-    capture.seed_everything(0, "benchmark")
-    drawn = capture.draw(subject, metadata["batch_size"], dict(sizes))
+    reference.seed_everything(0, "benchmark")
+    drawn = reference.draw(subject, metadata["batch_size"], dict(sizes))
     inputs = pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), drawn)
     modules = {name: subject.parts[name].module for name in specs}
 
@@ -67,7 +67,7 @@ def time_model(
         with _computing_in([specs[name].precision], clock):
             return timed(_bound(modules[name], specs[name], feed))
 
-    whole = functools.partial(capture.call_model, subject, inputs)
+    whole = functools.partial(reference.call_model, subject, inputs)
     every = [spec.precision for spec in specs.values()]
     with torch.no_grad(), contextlib.ExitStack() as stack:
         # Attached first, so that the code between the components still gets the dtypes of the fp32 model.

@@ -19,9 +19,10 @@ from pipeline.backends.onnxruntime.session import open_session, run_session
 from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
-from pipeline.export import capture, precision
+from pipeline.export import precision
 from pipeline.store.samples import Sample
 from pipeline.verify.replay import fault_in, feed_of, gate_of, own_errors
+from pipeline.wiring.encoders import unfused
 
 #: An element that overflow turned to zero is off by this much, which is less than the ceilings allow.
 _PLAINLY_WRONG = 0.5
@@ -57,7 +58,6 @@ def _graph_divergence(
     module: nn.Module, spec: ComponentSpec, spans: Mapping[str, Span], sample: Sample, limits: compare.Limits
 ) -> str | None:
     """The submodule's path; `None` if every submodule agrees, which leaves the component's own code."""
-    arguments = (spec.call or {})["arguments"]
     model = graphs.read_graph(spec.onnx, spans[spec.onnx])
     leaving = _values_leaving_scopes(model.graph)
     names = sorted(
@@ -72,23 +72,21 @@ def _graph_divergence(
     session = open_session(spec.name, model, spans, LoadOptions(literal=True))
     in_graph = dict(zip(names, run_session(spec.name, session, names, feed), strict=True))
 
-    inputs = {name: arrays.to_tensor(value) for name, value in sample.inputs.items()}
-    for path, expected in _submodule_outputs(module, lambda: capture.replay(module, arguments, inputs)):
+    for path, expected in _submodule_outputs(module, lambda: precision.recompute(module, spec, sample.inputs)):
         alike = [
             in_graph[name] for name in leaving.get(path, ()) if getattr(in_graph[name], "shape", None) == expected.shape
         ]
-        if alike and all(limits.breach(compare.measure(value, expected)) for value in alike):
+        if alike and all(
+            limits.breach(compare.measure(value, expected, strict=spec.precision == "fp32")) for value in alike
+        ):
             return path
     return None
 
 
 def _narrow_divergence(module: nn.Module, spec: ComponentSpec, sample: Sample, limits: compare.Limits) -> str | None:
     """As `_graph_divergence`, for PyTorch itself in the component's precision."""
-    arguments = (spec.call or {})["arguments"]
-    inputs = {name: arrays.to_tensor(value) for name, value in sample.inputs.items()}
-    wide = _submodule_outputs(module, lambda: capture.replay(module, arguments, inputs))
-    with precision.narrowed(module, spec.precision):
-        narrow = _submodule_outputs(module, lambda: precision.replay_narrow(module, spec.precision, arguments, inputs))
+    wide = _submodule_outputs(module, lambda: precision.recompute(module, spec, sample.inputs))
+    narrow = _submodule_outputs(module, lambda: precision.emulate(module, spec, sample.inputs))
     pairs = zip(wide, narrow, strict=False)
     return next(
         (path for (path, expected), (_, actual) in pairs if limits.breach(compare.measure(actual, expected))), None
@@ -126,7 +124,7 @@ def _submodule_outputs(module: nn.Module, call: Callable[[], object]) -> list[tu
 
         return keep
 
-    with contextlib.ExitStack() as hooks:
+    with unfused(module), contextlib.ExitStack() as hooks:
         for path, child in module.named_modules():
             if path:
                 hooks.enter_context(child.register_forward_hook(hook(path)))

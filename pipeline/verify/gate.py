@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,11 +29,11 @@ class Gate:
 
     limits: Mapping[str, Limits]
     floors: Mapping[str, float]
+    precision: str
 
     def measure(self, sizes: Mapping[str, int], actual: Mapping[str, Array], expected: Mapping[str, Array]) -> Measured:
-        return Measured(
-            sizes, {name: compare.measure(actual[name], expected[name], self.floors[name]) for name in expected}
-        )
+        measure = functools.partial(compare.measure, strict=self.precision == "fp32")
+        return Measured(sizes, {name: measure(actual[name], expected[name], self.floors[name]) for name in expected})
 
     def fault(self, calls: Sequence[Measured]) -> str | None:
         """The tensor that is furthest beyond its limit, and the sizes at which it is."""
@@ -62,23 +64,27 @@ class Gate:
         }
 
 
-def floors_of(references: Sequence[Mapping[str, Array]]) -> dict[str, float]:
-    return {name: compare.noise_floor(each[name] for each in references) for name in references[0]}
-
-
 def make_gate(
     precision: str, floors: Mapping[str, float], own: Sequence[Measured], chosen: Mapping[str, float]
 ) -> Gate:
     """`own` holds PyTorch's errors in that precision."""
     worst = {name: compare.worst_of(call.errors[name] for call in own if name in call.errors) for name in floors}
-    return Gate({name: compare.limits_for(precision, worst[name], chosen) for name in floors}, floors)
+    return Gate({name: compare.limits_for(precision, worst[name], chosen) for name in floors}, floors, precision)
 
 
-def assert_precision_serves(name: str, precision: str, gate: Gate, own: Sequence[Measured], setting: str) -> None:
+def assert_precision_serves(name: str, gate: Gate, own: Sequence[Measured], setting: str) -> None:
     """A CPU computes narrow graphs in fp32, which would hide an overflow. PyTorch in that precision shows it."""
-    if precision != "fp32" and (fault := gate.fault(own)):
-        wider = "bf16 or fp32" if precision == "fp16" else "fp32"
+    errors, precision = compare.worst_of(each for call in own for each in call.errors.values()), gate.precision
+    if not (fault := gate.fault(own)) or (precision == "fp32" and compare.as_rounding(errors) == errors):
+        return
+    if precision == "fp32":
         raise VerificationError(
-            f"{name} is not accurate in {precision}: PyTorch itself, in {precision}, misses its fp32 result for "
-            f"{fault}.\nSet {setting} to {wider}."
+            f"{name} needs float64, which no engine has: PyTorch itself, in fp32, misses its float64 result for "
+            f"{fault}.\nKeep that arithmetic outside the `components`, or pass in values that fp32 can hold."
         )
+    # bf16 has the range of fp32, but fewer digits than fp16.
+    overflowed = precision == "fp16" and math.isinf(errors.relative)
+    raise VerificationError(
+        f"{name} is not accurate in {precision}: PyTorch itself, in {precision}, misses its fp32 result for "
+        f"{fault}.\nSet {setting} to {'bf16 or fp32' if overflowed else 'fp32'}."
+    )

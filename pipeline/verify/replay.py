@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pipeline.backends import arrays
-from pipeline.compare import Errors
+from pipeline.compare import Errors, noise_floors
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import format_sizes, sizes_of
 from pipeline.errors import StageError, VerificationError
 from pipeline.store.samples import Sample
-from pipeline.verify.gate import Gate, Measured, assert_precision_serves, floors_of, make_gate
+from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
 
 Run = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
-_REMEDY = "Rewrite the part that differs, leave it out with `components`, or choose a wider precision."
+_REMEDY = "Rewrite the part that differs, or leave it out with `components`."
 
 
 def verify_component(
@@ -29,7 +29,8 @@ def verify_component(
     """Compare a component with PyTorch on every sample, and return the record of that."""
     samples = _covering(spec, samples, ranges)
     gate = gate_of(spec, samples, chosen)
-    assert_precision_serves(spec.name, spec.precision, gate, own_errors(spec, samples), f"precision.{spec.name}")
+    assert_precision_serves(spec.name, gate, own_errors(spec, samples), f"precision.{spec.name}")
+    remedy = _REMEDY if spec.precision == "fp32" else f"Set precision.{spec.name} to fp32, or leave out that part."
     calls = []
     for sample in samples:
         try:
@@ -37,22 +38,22 @@ def verify_component(
         except StageError as error:
             sizes = format_sizes(sizes_of(spec.inputs, sample.shapes))
             raise VerificationError(
-                f"{spec.name} fails at {sizes}, where PyTorch runs.\n  {error}\n{_REMEDY}"
+                f"{spec.name} fails at {sizes}, where PyTorch runs.\n  {error}\n{remedy}"
             ) from error
     if fault := gate.fault(calls):
-        raise VerificationError(f"{spec.name} does not match PyTorch in {fault}.\n{_REMEDY}")
+        raise VerificationError(f"{spec.name} does not match PyTorch in {fault}.\n{remedy}")
     return gate.summary(calls)
 
 
 def gate_of(spec: ComponentSpec, samples: Sequence[Sample], chosen: Mapping[str, float]) -> Gate:
     return make_gate(
-        spec.precision, floors_of([sample.outputs for sample in samples]), own_errors(spec, samples), chosen
+        spec.precision, noise_floors([sample.outputs for sample in samples]), own_errors(spec, samples), chosen
     )
 
 
 def measure_sample(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> Measured:
     outputs = {name: arrays.to_numpy(value) for name, value in run(feed_of(spec, sample)).items()}
-    return gate.measure(sizes_of(spec.inputs, sample.shapes), outputs, sample.outputs)
+    return gate.measure(sizes_of(spec.inputs, sample.shapes), sample.subsets_of(outputs), sample.outputs)
 
 
 def fault_in(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> str | None:

@@ -1,30 +1,118 @@
-"""The last comparison: the model's final output with its components attached, against the untouched model."""
+"""Comparisons of the model's final output with the untouched model's: at export, and with its engines attached."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline import compare
-from pipeline.backends.arrays import Array
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import PRECISIONS
 from pipeline.contract.tensors import format_sizes
-from pipeline.errors import EnginesmithError, StageError, VerificationError
-from pipeline.export import capture, precision
+from pipeline.errors import EnginesmithError, StageError, VerificationError, summary
+from pipeline.export import precision, reference
 from pipeline.export.axes import Sizes
+from pipeline.export.frames import blame
+from pipeline.export.recording import Recorded, Recording
 from pipeline.export.subject import Subject
 from pipeline.runtime.attach import Run, attached
-from pipeline.verify.gate import Gate, Measured, assert_precision_serves, floors_of, make_gate
+from pipeline.store.samples import Arrays
+from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
 from pipeline.wiring import structure
-from pipeline.wiring.calls import invoke
 from pipeline.wiring.routes import route
 
 _NAME = "the whole model"
+_ATTACHED = "with its components attached"
+_DIVIDED = "divided into components, in fp32,"
+_BETWEEN = (
+    "Look between the components: for a tensor that one changes in place for its caller, state that outlives a call, "
+    "or code that magnifies small errors."
+)
+
+
+class _Calls:
+    """Calls of the whole model. Each gets the same inputs and the same seed every time, and so the same noise."""
+
+    def __init__(self, subject: Subject, cases: Sequence[tuple[Sizes, Mapping[str, Any]]], seed: int) -> None:
+        self.subject, self.cases, self.seed = subject, cases, seed
+        self.expected = self.results("")
+        self.floors = compare.noise_floors(self.expected)
+
+    def results(self, how: str, change: Callable[[Any], Any] = lambda inputs: inputs) -> list[Arrays]:
+        return [self._result(index, sizes, change(inputs), how) for index, (sizes, inputs) in enumerate(self.cases)]
+
+    def measure(self, precision: str, actual: Sequence[Arrays]) -> list[Measured]:
+        if any(each.keys() != expected.keys() for each, expected in zip(actual, self.expected, strict=True)):
+            raise VerificationError(
+                f"{_NAME} gives {list(actual[0])} when attached, but {list(self.expected[0])} in PyTorch."
+            )
+        gate, sizes = make_gate(precision, self.floors, [], {}), (sizes for sizes, _ in self.cases)
+        return [gate.measure(*each) for each in zip(sizes, actual, self.expected, strict=True)]
+
+    def fp32_gate(self, calls: Sequence[Measured], chosen: Mapping[str, float]) -> Gate:
+        """Only a failure is worth the calls that show whether the model magnifies rounding."""
+        if not (gate := make_gate("fp32", self.floors, [], chosen)).fault(calls):
+            return gate
+        moved = self.measure("fp32", self.results("", reference.jittered))
+        own = [Measured(call.sizes, {key: compare.as_rounding(e) for key, e in call.errors.items()}) for call in moved]
+        return make_gate("fp32", self.floors, own, chosen)
+
+    def _result(self, index: int, sizes: Sizes, inputs: Mapping[str, Any], how: str) -> Arrays:
+        reference.seed_everything(self.seed, "noise", index)
+        try:
+            tensors = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
+        except structure.Unsupported as error:
+            raise StageError(
+                f"the output of {_NAME} cannot be compared: {error}.\n"
+                "Return tensors, or lists, dicts or dataclasses of them."
+            ) from error
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, EnginesmithError) else f"{summary(error)}{blame(error)}\n{_BETWEEN}"
+            raise VerificationError(f"{_NAME} {how or 'in PyTorch'} fails at {format_sizes(sizes)}: {cause}") from error
+        if not tensors:
+            raise StageError(
+                f"{_NAME} returns no tensor, so there is nothing to compare.\nReturn its result from forward."
+            )
+        return precision.stored(tensors)
+
+
+def verify_wiring(subject: Subject, recordings: Sequence[Recording], seed: int, chosen: Mapping[str, float]) -> None:
+    """Show at the limits of fp32 that the components, as engines are called, add up to the untouched model.
+
+    Each answers with its recorded result and, like an engine, has no other effect. It must get its recorded inputs.
+    """
+
+    def answer(name: str, made: Iterator[tuple[Sizes, Recorded]], arguments: dict[str, Any]) -> Any:
+        sizes, call = next(made, ({}, None))
+        given = precision.stored(structure.flatten_arguments(arguments)[0])
+        if call is None or given.keys() != call.inputs.keys():
+            raise VerificationError(f"it calls {name} in another way than before.\n{_BETWEEN}")
+        recorded = precision.stored(call.inputs)
+        gate = make_gate("fp32", compare.noise_floors([recorded]), [], chosen)
+        differing = {
+            key: each for key, each in recorded.items() if not np.array_equal(each, given[key], equal_nan=True)
+        }
+        if fault := gate.fault([gate.measure(sizes, given, differing)]):
+            raise VerificationError(f"{name} gets another {fault}.\n{_BETWEEN}")
+        return structure.rebuild(call.result, {key: each.clone() for key, each in call.outputs.items()}, subject.model)
+
+    try:
+        calls = _Calls(subject, [(each.sizes, each.inputs) for each in recordings], seed)
+    except StageError:
+        return  # Its output cannot be compared. That is for `verify` to refuse.
+    made = {name: [(each.sizes, call) for each in recordings for call in each.calls[name]] for name in subject.parts}
+    # What the components left behind is now that of the last call, and no longer follows the inputs.
+    with route(
+        subject.model, subject.wiring, {name: functools.partial(answer, name, iter(made[name])) for name in made}
+    ):
+        actual = calls.results(_DIVIDED)
+    measured = calls.measure("fp32", actual)
+    _assert_passes(calls.fp32_gate(measured, chosen), measured, _DIVIDED)
 
 
 def verify_whole(
@@ -35,95 +123,39 @@ def verify_whole(
     plan: Sequence[Sizes],
     seed: int,
 ) -> dict[str, Any]:
-    """Each side gets the same fresh inputs and the same seed, and so the same noise."""
-    inputs = []
+    """Compare the model with its engines attached, on fresh inputs, and return the record of that."""
+    cases = []
     for index, sizes in enumerate(plan):
-        capture.seed_everything(seed, "whole", index)
-        inputs.append(capture.draw(subject, metadata["batch_size"], sizes))
-
-    def results(stand_ins: Mapping[str, Run] | None) -> list[dict[str, Array]]:
-        with attached(subject.model, metadata, components, stand_ins) if stand_ins else contextlib.nullcontext():
-            return [_result(subject, each, seed, index, plan[index]) for index, each in enumerate(inputs)]
-
-    def measured(gate: Gate, actual: Sequence[Mapping[str, Array]]) -> list[Measured]:
-        if any(each.keys() != reference.keys() for each, reference in zip(actual, expected, strict=True)):
-            raise VerificationError(
-                f"{_NAME} gives {list(actual[0])} when attached, but {list(expected[0])} in PyTorch."
-            )
-        return [gate.measure(*each) for each in zip(plan, actual, expected, strict=True)]
-
-    expected = results(None)
-    floors, chosen = floors_of(expected), metadata.get("verify", {})
+        reference.seed_everything(seed, "whole", index)
+        cases.append((sizes, reference.draw(subject, metadata["batch_size"], sizes)))
+    calls, chosen = _Calls(subject, cases, seed), metadata.get("verify", {})
     narrowest = max((spec.precision for spec in components.values()), key=PRECISIONS.index)
-    gate = make_gate("fp32", floors, [], chosen)
-    if narrowest != "fp32":
-        if "paths" not in subject.wiring:
-            # A narrow precision's limits could hide a fault in how the model is divided. Those of fp32 do not.
-            with route(subject.model, subject.wiring, _plain_calls(subject)):
-                _assert_passes(gate, measured(gate, results(None)), "divided into components, in fp32,")
-        own = measured(gate, results({name: _in_pytorch(subject, spec) for name, spec in components.items()}))
-        gate = make_gate(narrowest, floors, own, chosen)
-        assert_precision_serves(_NAME, narrowest, gate, own, "the precision of some components")
-    actual = results(runs)
-    calls = measured(gate, actual)
-    if narrowest == "fp32" and gate.fault(calls):
-        moved = [
-            _result(subject, capture.jittered(each), seed, index, plan[index]) for index, each in enumerate(inputs)
-        ]
-        own = [
-            Measured(call.sizes, {name: compare.as_rounding(errors) for name, errors in call.errors.items()})
-            for call in measured(gate, moved)
-        ]
-        gate = make_gate("fp32", floors, own, chosen)
-    _assert_passes(gate, calls, "with its components attached")
-    return gate.summary(calls) | _by_dimension(subject, actual, expected)
 
+    def results(stand_ins: Mapping[str, Run]) -> list[Arrays]:
+        with attached(subject.model, metadata, components, stand_ins):
+            return calls.results(_ATTACHED)
 
-def _result(subject: Subject, inputs: Mapping[str, Any], seed: int, index: int, sizes: Sizes) -> dict[str, Array]:
-    capture.seed_everything(seed, "noise", index)
-    try:
-        tensors = structure.flatten_result(capture.call_model(subject, inputs))[0]
-    except structure.Unsupported as error:
-        raise StageError(
-            f"the output of {_NAME} cannot be compared: {error}.\n"
-            "Return tensors, or lists, dicts or dataclasses of them."
-        ) from error
-    except EnginesmithError as error:
-        raise VerificationError(
-            f"{_NAME} fails at {format_sizes(sizes)} with its components attached: {error}"
-        ) from error
-    if not tensors:
-        raise StageError(f"{_NAME} returns no tensor, so there is nothing to compare.\nReturn its result from forward.")
-    return precision.stored(tensors)
-
-
-def _plain_calls(subject: Subject) -> dict[str, Any]:
-    return {name: functools.partial(invoke, part.module) for name, part in subject.parts.items()}
-
-
-def _in_pytorch(subject: Subject, spec: ComponentSpec) -> Run:
-    """The component in its own precision. It is cast for each call, which spares a second copy of the whole model."""
-    module, call = subject.parts[spec.name].module, spec.call or {}
-
-    def run(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        with precision.narrowed(module, spec.precision):
-            return precision.replay_narrow(module, spec.precision, call["arguments"], inputs)
-
-    return run
+    measured = calls.measure(narrowest, actual := results(runs))
+    if narrowest == "fp32":
+        gate = calls.fp32_gate(measured, chosen)
+    else:
+        modules = {name: subject.parts[name].module for name in components}
+        emulated = {
+            name: functools.partial(precision.emulate, modules[name], each) for name, each in components.items()
+        }
+        own = calls.measure(narrowest, results(emulated))
+        gate = make_gate(narrowest, calls.floors, own, chosen)
+        assert_precision_serves(_NAME, gate, own, "the precision of some components")
+    _assert_passes(gate, measured, _ATTACHED)
+    return gate.summary(measured) | _by_dimension(subject, actual, calls.expected)
 
 
 def _assert_passes(gate: Gate, calls: Sequence[Measured], how: str) -> None:
     if fault := gate.fault(calls):
-        raise VerificationError(
-            f"{_NAME} {how} does not match PyTorch in {fault}.\nEach component matches by itself, so look between "
-            "them: for a tensor that one changes in place for its caller, state that outlives a call, or code that "
-            "magnifies small errors."
-        )
+        raise VerificationError(f"{_NAME} {how} does not match PyTorch in {fault}.\n{_BETWEEN}")
 
 
-def _by_dimension(
-    subject: Subject, actual: Sequence[Mapping[str, Array]], expected: Sequence[Mapping[str, Array]]
-) -> dict[str, Any]:
+def _by_dimension(subject: Subject, actual: Sequence[Arrays], expected: Sequence[Arrays]) -> dict[str, Any]:
     """The largest absolute error at each index of an output's last dimension."""
     report = {}
     for name, labels in subject.dimensions.items():

@@ -10,6 +10,7 @@ from torch import nn
 
 from pipeline.errors import InputError
 from pipeline.wiring.calls import Call, intercept, without_kv_cache
+from pipeline.wiring.encoders import unfused
 from pipeline.wiring.wrappers import submodule
 
 KIND = "submodules"
@@ -19,6 +20,10 @@ KIND = "submodules"
 def route(model: nn.Module, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_kv_cache(model))
+        for path, module in model.named_modules():
+            fuses = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+            if fuses and any(each.startswith(f"{path}.".lstrip(".")) for each in wiring["paths"].values() if each):
+                stack.enter_context(unfused(module))
         for name, path in wiring["paths"].items():
             try:
                 module = submodule(model, path)

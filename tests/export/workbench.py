@@ -1,44 +1,35 @@
-"""The exporter's real steps on a loaded model, in this process: record, trace, write, verify, and build for RTX."""
+"""The real graph of steps on a model that is already loaded, with each step in this process."""
 
 import copy
-from dataclasses import dataclass, replace
+import shutil
+import threading
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from pydantic import TypeAdapter
 
-from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import LoadOptions
-from pipeline.backends.tensorrt.builder import build_engine
-from pipeline.backends.tensorrt.targets import plan_target
-from pipeline.config import Config, TensorRTConfig
-from pipeline.contract.files import FileRecord, Span, folder_spans
-from pipeline.contract.metadata import key_of_axis
-from pipeline.contract.profiles import derive_profile
-from pipeline.contract.tensors import axes_of
-from pipeline.errors import EnginesmithError, VerificationError
-from pipeline.export import capture
-from pipeline.export.axes import sample_sizes
+from pipeline.config import Config
+from pipeline.errors import EnginesmithError
+from pipeline.export import reference
 from pipeline.export.subject import Axis, Subject
-from pipeline.export.summary import ModelSummary
-from pipeline.export.survey import survey
 from pipeline.recipes import loading
+from pipeline.recipes.source import Source
+from pipeline.runner.journal import Journal
+from pipeline.runner.plan import Planner
+from pipeline.runner.request import Request
+from pipeline.runner.scheduler import Scheduler
+from pipeline.runner.session import Session
 from pipeline.runtime.attach import attached
-from pipeline.runtime.component import LoadedComponent
-from pipeline.stages import export
-from pipeline.stages.capture import Captured
-from pipeline.steps import data_of
-from pipeline.store.cache import Entry
-from pipeline.store.output import Stored
-from pipeline.store.samples import read_samples
-from pipeline.verify.divergence import locate_fault
-from pipeline.verify.replay import verify_component
-from pipeline.verify.whole import verify_whole
+from pipeline.runtime.bundle import load_contents
+from pipeline.runtime.contents import open_contents
+from pipeline.stages.capture import Model
+from pipeline.store.cache import Cache
+from pipeline.store.output import Output
 from pipeline.wiring import structure
-from pipeline.wiring.calls import without_kv_cache
 
 #: For a model that an older torch cannot export. It must then be refused, not built wrong.
 NEEDS_RECENT_TORCH = pytest.mark.xfail(torch.__version__ < "2.13", reason="needs torch 2.13", raises=EnginesmithError)
@@ -91,10 +82,10 @@ class Exported:
 
     def assert_matches(self, **sizes):
         """Compare the attached model with PyTorch at these sizes, by another measure than the product's own."""
-        inputs = capture.draw(self.subject, self.metadata["batch_size"], sizes)
-        expected = structure.flatten_result(capture.call_model(self.subject, inputs))[0]
+        inputs = reference.draw(self.subject, self.metadata["batch_size"], sizes)
+        expected = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
         with self.attach():
-            actual = structure.flatten_result(capture.call_model(self.subject, inputs))[0]
+            actual = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
         assert actual.keys() == expected.keys()
         for name in expected:
             np.testing.assert_allclose(
@@ -118,62 +109,48 @@ def assert_exports(folder, model, sample=rows, axes=LENGTH, **settings):
 
 
 def run_subject(folder, subject, *, engine=True, **settings):
-    config = Config.model_validate({"batch_size": 2, **settings})
-    if not subject.parts:
-        subject = loading._split(subject, config.components)
-    loading._make_reference(subject.model)
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with without_kv_cache(subject.model):
-            return _run(Path(folder), subject, config, engine)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    """Build for RTX, or without `engine` for ONNX Runtime. `folder` also gets a copy of the files of `onnx/`."""
+    backend = {"backend": "tensorrt-rtx", "tensorrt": {"gpus": ["sm89"]}} if engine else {"backend": "onnxruntime"}
+    config = Config.model_validate({"model": {"sample": "tests:sample"}, "batch_size": 2, **backend, **settings})
+    folder, source = Path(folder), Source("torch", None, config, Path(folder))
+    output, cache = Output(folder / "out"), Cache(folder / "steps")
+    with loading.made_ready(subject, source) as subject, cache.session() as scratch, output.claim():
+        model = _InMemory(source, {}, loaded=loading.Loaded(subject))
+        scheduler = Scheduler(Session(cache, scratch, _InProcess), config.limits, Journal(output.private))
+        (planner := Planner(Request(), config, model, output, scheduler)).run()
+    shutil.copytree(folder / "out/onnx", folder, dirs_exist_ok=True)
+    contents = open_contents(folder / "out/onnx")
+    runs = {name: each.run for name, each in load_contents(contents, LoadOptions(literal=True)).items()}
+    comparisons = {name: each.comparison for name, each in planner.manifest.components.items()}
+    comparisons[None] = planner.manifest.whole_model
+    return Exported(subject, folder, contents.metadata, contents.components, runs, comparisons)
 
 
-def _run(folder, subject, config, engine):
-    # Each real step is a fork of the process that loaded the model, so what one does to it never reaches the next.
-    (folder / "trace").mkdir(parents=True)
-    prints = loading.Loaded(subject).fingerprints
-    summary = data_of(_entry(folder, survey(copy.deepcopy(subject), prints, config, folder)), ModelSummary)
-    files = {path.name: Stored(path, FileRecord(Span.of(path).size, "")) for path in folder.glob("*.safetensors")}
-    source = SimpleNamespace(is_declared=True, has_code=True)
-    captured = Captured(
-        SimpleNamespace(load=lambda: copy.deepcopy(subject), source=source, fingerprints=lambda: prints),
-        summary,
-        {},
-        files,
-    )
-    metadata = {
-        "batch_size": summary.batch_size,
-        "wiring": summary.wiring,
-        **{key_of_axis({}, name): axis.opt for name, axis in summary.ranges.items()},
-        "axis_ranges": {name: [axis.min, axis.max] for name, axis in summary.ranges.items()},
-        "axis_steps": {name: axis.step for name, axis in summary.ranges.items()},
-    }
-    result = Exported(subject, folder, metadata, {}, {}, {})
-    for name, part in subject.parts.items():
-        traced = _entry(folder / "trace", export._trace(captured, summary.components[name].spec, folder / "trace"))
-        outputs = export._export(captured, summary.components[name].spec, traced, {}, folder)
-        spec, spans = replace(summary.components[name].spec, outputs=outputs), folder_spans(folder)
-        if engine:
-            options = TensorRTConfig(gpus=["sm89"])
-            target, profile = plan_target("tensorrt-rtx", options), derive_profile(metadata, spec.inputs)
-            build_engine(spec, folder / spec.onnx, profile, folder / spec.engine, target, options)
-        session = OnnxRuntimeBackend().load(spec, spec.onnx, spans, LoadOptions(literal=True))
-        result.specs[name], result.runs[name] = spec, LoadedComponent(spec, metadata, session).run
-        samples, ranges = (
-            read_samples(spans[spec.samples]),
-            {axis: summary.ranges[axis] for axis in axes_of(spec.inputs)},
-        )
-        try:
-            result.comparisons[name] = verify_component(spec, result.runs[name], samples, ranges, {})
-        except VerificationError as error:
-            raise VerificationError(f"{error}\n{locate_fault(part.module, spec, spans, samples, {})}") from error
-    plan = sample_sizes({axis: summary.ranges[axis] for axis in summary.sampled_axes})[:3]
-    result.comparisons[None] = verify_whole(subject, metadata, result.specs, result.runs, plan, config.seed)
-    return result
+@dataclass(frozen=True)
+class _InMemory(Model):
+    loaded: loading.Loaded = None
+
+    def load(self):
+        # Each real step is a fork of the process that loaded the model, so what one does to it never reaches the next.
+        if not hasattr(_step, "subject"):
+            _step.subject = copy.deepcopy(self.loaded.subject)
+        return _step.subject
+
+    def fingerprints(self):
+        return self.loaded.fingerprints
 
 
-def _entry(folder, data):
-    return Entry(folder, {}, TypeAdapter(type(data)).dump_python(data, mode="json"))
+_step = threading.local()
+
+
+class _InProcess:
+    turn = threading.Lock()
+
+    def run(self, task, on_start):
+        with self.turn:
+            vars(_step).clear()
+            on_start()
+            return TypeAdapter(object).dump_python(task.action(), mode="json")
+
+    def close(self):
+        pass

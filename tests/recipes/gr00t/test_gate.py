@@ -11,7 +11,7 @@ from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import LoadOptions
 from pipeline.config import load_config
 from pipeline.contract.profiles import axis_ranges
-from pipeline.export import capture
+from pipeline.export import capture, reference
 from pipeline.export.axes import sample_sizes
 from pipeline.recipes import registry
 from pipeline.recipes.gr00t.language import Llm
@@ -21,7 +21,7 @@ from pipeline.runtime.contents import open_contents
 from pipeline.stages import verify as stage
 from pipeline.stages.adopt import adopt
 from pipeline.store.digests import Digests
-from pipeline.verify.whole import verify_whole
+from pipeline.verify.whole import verify_whole, verify_wiring
 
 
 @pytest.fixture
@@ -44,6 +44,10 @@ def verify(demo_rtx, subject):
         yield compare
 
 
+def check_wiring(subject):
+    verify_wiring(subject, capture.record_range(subject, {}, 1, 0)[1], 0, {})
+
+
 def final_norm_kept(subject):
     norm = subject.model.backbone.model.language_model.norm
     return lambda run: lambda inputs: {name: norm(each.float()).to(each.dtype) for name, each in run(inputs).items()}
@@ -62,17 +66,17 @@ def test_the_sound_graphs_pass_on_several_lengths(verify):
 
 
 @pytest.mark.parametrize("fault", [final_norm_kept, padding_attended_to, deepstack_swapped])
-def test_a_fault_in_how_the_llm_is_cut_out_fails(verify, subject, fault):
+def test_a_fault_in_how_the_llm_is_cut_out_fails_at_export(subject, fault):
     """Its stored samples would have the same fault, so only the whole policy can show it."""
     llm = subject.parts["llm"].module
     forward = llm.forward
     faulty = fault(subject)(lambda inputs: forward(**inputs))
     llm.forward = lambda **inputs: faulty(inputs)
     with pytest.raises(VerificationError, match=r"divided into components.*'actions' at seq_len"):
-        verify(llm=fault(subject))
+        check_wiring(subject)
 
 
-def test_padding_that_leaks_through_a_plain_additive_mask_fails(verify, monkeypatch):
+def test_padding_that_leaks_through_a_plain_additive_mask_fails_at_export(subject, monkeypatch):
     """Here the real tokens are all right, and only the padded positions differ."""
     mask = Llm._mask
 
@@ -82,7 +86,7 @@ def test_padding_that_leaks_through_a_plain_additive_mask_fails(verify, monkeypa
 
     monkeypatch.setattr(Llm, "_mask", staticmethod(plain))
     with pytest.raises(VerificationError, match=r"divided into components.*'actions' at seq_len"):
-        verify()
+        check_wiring(subject)
 
 
 @pytest.mark.parametrize("fault", [final_norm_kept, padding_attended_to, deepstack_swapped])
@@ -112,7 +116,7 @@ def test_the_manifest_records_each_action_dimension(demo_cpu):
 def test_the_samples_mix_observations_and_lengths(subject, batch_size):
     axis, batches = subject.axes["seq_len"], []
     for length in range(axis.min, axis.min + 10):
-        capture.seed_everything(length)
+        reference.seed_everything(length)
         batches.append(subject.sample(batch_size, seq_len=length))
         assert batches[-1]["input_ids"].shape == (batch_size, length)
     assert len({float(batch["pixel_values"][0, 0]) for batch in batches}) > 2

@@ -13,7 +13,7 @@ from lerobot.policies.groot.modeling_groot import GrootPolicy
 
 from pipeline import InputError, load_bundle
 from pipeline.config import load_config
-from pipeline.export import capture
+from pipeline.export import capture, reference
 from pipeline.recipes import registry
 from pipeline.recipes.gr00t.load import load
 from tests.recipes.gr00t import lerobot_files as files
@@ -145,7 +145,7 @@ def test_the_components_follow_the_checkpoints_architecture(tmp_path, settings, 
     files.write_checkpoint(tmp_path, **settings)
     subject = subject_of(tmp_path)
     sizes = {"seq_len": subject.axes["seq_len"].opt}
-    inputs = capture.draw(subject, 2, sizes)
+    inputs = reference.draw(subject, 2, sizes)
     metadata = subject.describe(capture.record(subject, inputs, sizes), 2, {})
 
     assert set(MODES["full_pipeline"]) - set(subject.parts) == absent

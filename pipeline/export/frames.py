@@ -1,0 +1,28 @@
+"""Finding the line of the model's own code in a traceback."""
+
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+
+import torch
+
+from pipeline.store.tools import is_installed, is_standard
+
+
+def blame(error: BaseException) -> str:
+    """The line of the model's code at which an exception arose, on a line of its own."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_framework(frame.filename)]
+    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
+    return f"\n  {format_frame(frames[-1])}" if frames else ""
+
+
+def is_framework(file: str) -> bool:
+    """Whether a file is Python's, torch's or ours, and so no part of a model."""
+    ours = (Path(torch.__file__).parent, Path(__file__).parent.parent)
+    return is_standard(file) or any(Path(file).is_relative_to(folder) for folder in ours)
+
+
+def format_frame(frame: traceback.FrameSummary) -> str:
+    line = traceback.FrameSummary(frame.filename, frame.lineno, frame.name).line
+    return f"{Path(frame.filename).name}:{frame.lineno}   {line}"

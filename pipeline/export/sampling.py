@@ -1,0 +1,216 @@
+"""From a component's recorded calls to the samples that its bundle holds, with PyTorch's own error on each."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipeline import compare
+from pipeline.backends import arrays
+from pipeline.compare import Errors
+from pipeline.contract.components import ComponentSpec
+from pipeline.errors import StageError, summary
+from pipeline.export import precision, reference
+from pipeline.export.frames import blame
+from pipeline.export.recording import Recorded
+from pipeline.export.summary import whole_samples_file
+from pipeline.store.samples import Arrays, Sample, Subset, write_samples
+
+logger = logging.getLogger(__name__)
+
+#: For the tensors of one component's samples. The file's header fits in what is left of 16 MiB.
+BUDGET = 15 << 20
+#: An overflow in one row of many can stay under the ceilings. Above this worst error, the model is watched for one.
+_SUSPECT = 0.05
+#: A model that answers jitter with a smaller relative error than this is far from needing wider limits.
+_CALM = 5e-6
+#: What a model raises for inputs that it does not take.
+_REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
+
+
+def write_samples_of(
+    spec: ComponentSpec, module: nn.Module, calls: Sequence[Recorded], folder: Path, *, may_widen: bool
+) -> ComponentSpec:
+    """Write a component's samples, and return its spec. With `may_widen`, that may have more inputs in fp32."""
+    tensors = (*calls[0].inputs.values(), *module.parameters(), *module.buffers())
+    with_errors = _with_precision_errors if torch.float64 in {each.dtype for each in tensors} else _with_rounding_errors
+    recorded = [Sample(precision.stored(call.inputs), precision.stored(call.outputs)) for call in calls]
+    whole = with_errors(spec.in_fp32(), module, recorded)
+    samples = _with_small_inputs(spec, module, whole)
+    if spec.precision != "fp32":
+        samples = _with_precision_errors(spec, module, samples)
+        spec, samples = _keep_inputs_in_fp32(spec, module, samples) if may_widen else (spec, samples)
+    elif samples is not whole:
+        samples = with_errors(spec, module, samples)
+    write_samples(folder / str(spec.samples), samples := _with_small_outputs(samples))
+    if samples is not whole:
+        write_samples(folder / whole_samples_file(spec.name), whole)
+    return spec
+
+
+def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample], folder: Path) -> None:
+    """Write samples with the same inputs, and the outputs that the module gives now."""
+    outputs = (precision.stored(precision.recompute(module, spec, each.inputs)) for each in samples)
+    samples = [Sample(each.inputs, now, periods=each.periods) for each, now in zip(samples, outputs, strict=True)]
+    with_errors = _with_rounding_errors if spec.precision == "fp32" else _with_precision_errors
+    write_samples(folder / str(spec.samples), _with_small_outputs(with_errors(spec, module, samples)))
+
+
+def _with_rounding_errors(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
+    """PyTorch's own error in fp32. Some models, such as wav2vec2, magnify rounding; the largest call shows that."""
+    floors = _floors(samples)
+
+    def errors_in(sample: Sample) -> dict[str, Errors]:
+        if not any(arrays.is_float(each.dtype) for each in spec.inputs):
+            return {}
+        inputs = reference.jittered({name: arrays.to_tensor(value) for name, value in sample.inputs.items()})
+        try:
+            moved = precision.stored(precision.recompute(module, spec, inputs))
+        except _REFUSALS:
+            return {}  # It takes exact values only, as for a mask of floats.
+        return {name: compare.as_rounding(each) for name, each in _errors(moved, sample, floors, strict=True).items()}
+
+    largest = max(samples, key=lambda sample: _size(sample.inputs))
+    if compare.worst_of((scouted := errors_in(largest)).values()).relative < _CALM:
+        return list(samples)
+    return [_noted(sample, scouted if sample is largest else errors_in(sample)) for sample in samples]
+
+
+def _with_precision_errors(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
+    """PyTorch's own error in the component's precision, where that is narrower than the model's."""
+    floors, noted = _floors(samples), []
+    for sample in samples:
+        try:
+            outputs = precision.emulate(module, spec, sample.inputs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            remedy = f"Set precision.{spec.name} to fp32." if spec.precision != "fp32" else "No engine has float64."
+            raise StageError(
+                f"{spec.name} does not run in {spec.precision} in PyTorch: {summary(error)}{blame(error)}\n{remedy}"
+            ) from error
+        outputs_here = {name: arrays.to_numpy(tensor) for name, tensor in outputs.items()}
+        errors = _errors(outputs_here, sample, floors, strict=spec.precision == "fp32")
+        suspect = [name for name in errors if spec.precision == "fp16" and errors[name].worst > _SUSPECT]
+        if suspect and precision.overflows(module, spec, sample.inputs):
+            errors |= dict.fromkeys(suspect, Errors(math.inf, math.inf, 0.0))
+        noted.append(_noted(sample, errors))
+    return noted
+
+
+def _keep_inputs_in_fp32(
+    spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]
+) -> tuple[ComponentSpec, Sequence[Sample]]:
+    """Leave an input wide, such as a timestep, if its rounding alone passes the least limits and causes most error."""
+    limits, floors = compare.limits_for(spec.precision), _floors(samples)
+    worst = max(samples, key=lambda sample: _own(sample).relative)
+
+    def is_harmed(name: str, dtype: str) -> bool:
+        rounded = {**worst.inputs, name: arrays.cast(worst.inputs[name], dtype).astype(np.float32)}
+        try:
+            outputs = precision.stored(precision.recompute(module, spec, rounded))
+        except _REFUSALS:
+            return True
+        return any(map(limits.breach, _errors(outputs, worst, floors).values()))
+
+    narrow = [each for each in spec.inputs if each.dtype in ("float16", "bfloat16") and limits.breach(_own(worst))]
+    if not (harmed := [each.name for each in narrow if is_harmed(each.name, each.dtype)]):
+        return spec, samples
+    inputs = (dataclasses.replace(each, dtype="float32") if each.name in harmed else each for each in spec.inputs)
+    wider = dataclasses.replace(spec, inputs=tuple(inputs))
+    try:
+        if not _own(*_with_precision_errors(wider, module, [worst])).relative < _own(worst).relative / 2:
+            return spec, samples
+    except StageError:
+        return spec, samples
+    logger.warning("%s takes %s in fp32, since %s would spoil its result", spec.name, ", ".join(harmed), spec.precision)
+    return wider, _with_precision_errors(wider, module, samples)
+
+
+def _with_small_inputs(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Where the inputs would fill the budget, each large one repeats its first rows, and PyTorch runs again."""
+    sizes = [value.nbytes for sample in samples for value in sample.inputs.values()]
+    if sum(sizes) <= BUDGET * 3 // 4:
+        return samples
+    share, repeating = _share(sizes, BUDGET // 2), []
+    for sample in samples:
+        periods = {name: _period(value, share) for name, value in sample.inputs.items() if value.nbytes > share}
+        cycles = {
+            name: np.resize(sample.inputs[name].flat[:n], sample.inputs[name].shape) for name, n in periods.items()
+        }
+        try:
+            inputs = {**sample.inputs, **cycles}
+            outputs = precision.stored(precision.recompute(module, spec, inputs)) if periods else sample.outputs
+            if any(np.isnan(each).any() for each in outputs.values()):
+                raise ValueError("it gives NaN")
+            repeating.append(Sample(inputs, outputs, periods=periods))
+        except _REFUSALS as error:
+            logger.warning("a sample of %s stays large: with inputs that repeat, %s", spec.name, summary(error))
+            repeating.append(sample)
+    return repeating
+
+
+def _with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Of each output that does not fit in the rest of the budget, keep elements from every row and every column."""
+    used = sum(each.periods.get(name, v.size) * v.itemsize for each in samples for name, v in each.inputs.items())
+    sizes = [value.nbytes for sample in samples for value in sample.outputs.values()]
+    if sum(sizes) <= (room := max(BUDGET - used, BUDGET // 4)):
+        return samples
+    share, thinned = _share(sizes, room), []
+    for sample in samples:
+        subsets = {
+            name: Subset(
+                value.shape, _coprime(-(-value.nbytes // share), value.size, 1), bool(np.isfinite(value).all())
+            )
+            for name, value in sample.outputs.items()
+            if value.nbytes > share
+        }
+        sample = dataclasses.replace(sample, subsets=subsets)
+        thinned.append(dataclasses.replace(sample, outputs=sample.subsets_of(sample.outputs)))
+    return thinned
+
+
+def _share(sizes: Sequence[int], room: int) -> int:
+    """The most bytes that one tensor may take, if the smaller ones stay whole and all are to fit."""
+    for index, size in enumerate(sorted(sizes)):
+        if size * (len(sizes) - index) > room:
+            return room // (len(sizes) - index)
+        room -= size
+    return max(sizes)
+
+
+def _period(value: arrays.Array, share: int) -> int:
+    """Whole rows, so that each column keeps its kind of values; and so many that no two planes or images are alike."""
+    row = value.shape[-1] if 8 * value.shape[-1] * value.itemsize <= share else 1
+    return row * _coprime(share // (row * value.itemsize), value.size // row, -1)
+
+
+def _coprime(start: int, other: int, step: int) -> int:
+    return next(number for number in itertools.count(start, step) if math.gcd(number, other) == 1)
+
+
+def _size(values: Arrays) -> int:
+    return sum(each.size for each in values.values())
+
+
+def _floors(samples: Sequence[Sample]) -> dict[str, float]:
+    return compare.noise_floors([sample.outputs for sample in samples])
+
+
+def _errors(outputs: Arrays, sample: Sample, floors: Mapping[str, float], *, strict: bool = False) -> dict[str, Errors]:
+    names = sorted(outputs.keys() & sample.outputs.keys())
+    return {name: compare.measure(outputs[name], sample.outputs[name], floors[name], strict=strict) for name in names}
+
+
+def _noted(sample: Sample, errors: Mapping[str, Errors]) -> Sample:
+    return dataclasses.replace(sample, own_errors={name: each.to_json() for name, each in errors.items()})
+
+
+def _own(sample: Sample) -> Errors:
+    return compare.worst_of(map(Errors.from_json, sample.own_errors.values()))

@@ -1,0 +1,73 @@
+"""Transforms: a graph from a graph, and the reference that the new one must match.
+
+The entry point group `enginesmith.transforms` names a module or an object that is a `Transform`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import onnx_ir as ir
+from torch import nn
+
+from pipeline import plugins
+from pipeline.backends import graphs
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
+from pipeline.errors import EnginesmithError, StageError, listing, summary
+from pipeline.export.frames import blame
+
+
+class Transform(Protocol):
+    def apply(self, graph: ir.Model, component: ComponentSpec) -> ir.Model:
+        """Return the new graph, with the same inputs and outputs. It may be the given one, edited."""
+
+    def reference(self, module: nn.Module, component: ComponentSpec) -> contextlib.AbstractContextManager[object]:
+        """A context in which the module computes what the new graph should. Leave it out if that is as before."""
+
+
+def transform(names: Sequence[str], spec: ComponentSpec, source: Path, folder: Path) -> None:
+    """Write the graph at `source` into a folder as the named transforms leave it."""
+    graph = ir.load(source)
+    for name in names:
+        with _explained(name, spec):
+            graph = plugins.load("transform", name).apply(graph, spec)
+            if not isinstance(graph, ir.Model):
+                raise TypeError(f"apply returned a {type(graph).__name__}, not the graph")
+    ir.save(graph, folder / spec.onnx, external_data=f"{spec.onnx}.data")
+    before, after = (
+        graphs.interface(graphs.read_graph(spec.onnx, Span.of(path))) for path in (source, folder / spec.onnx)
+    )
+    if before != after:
+        changed = listing(str(each) for side in zip(before, after, strict=True) for each in set(side[0]) ^ set(side[1]))
+        raise StageError(
+            f"the transforms change the inputs or outputs of {spec.name}: {changed or 'their order'}.\n"
+            "A transform must keep those."
+        )
+
+
+@contextlib.contextmanager
+def as_transformed(names: Sequence[str], module: nn.Module, spec: ComponentSpec) -> Iterator[None]:
+    """Within the block, the module is the reference for a graph that went through the named transforms."""
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            with _explained(name, spec):
+                if hasattr(found := plugins.load("transform", name), "reference"):
+                    stack.enter_context(found.reference(module, spec))
+        yield
+
+
+@contextlib.contextmanager
+def _explained(name: str, spec: ComponentSpec) -> Iterator[None]:
+    try:
+        yield
+    except (EnginesmithError, MemoryError):
+        raise
+    except Exception as error:
+        raise StageError(
+            f"the transform {name} fails on {spec.name}: {summary(error)}{blame(error)}\n"
+            "Leave it out of `transforms`. pipeline.log has the whole traceback."
+        ) from error

@@ -1,0 +1,38 @@
+"""Proving a translation at the limits of fp32, whatever the precision, with the weights of the loaded model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from torch import nn
+
+from pipeline.backends import graphs
+from pipeline.backends.onnxruntime.session import open_session, run_session
+from pipeline.backends.protocol import LoadOptions
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
+from pipeline.export.weights import Slot, slot_bytes
+from pipeline.verify.replay import Run
+
+
+def run_with_model_weights(spec: ComponentSpec, path: Path, module: nn.Module, slots: Sequence[Slot]) -> Run:
+    """A traced fp32 graph in ONNX Runtime. Its weights become inputs, so that none is written or copied."""
+    model, weights = graphs.read_graph(spec.onnx, Span.of(path)), {}
+    values = {slot.offset: data for slot, data in zip(slots, slot_bytes(module, slots), strict=True)}
+    for tensor, place in list(graphs.external_tensors(model)):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        weights[tensor.name] = np.frombuffer(values[int(place.get("offset", 0))], dtype).reshape(tensor.dims)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    for index in reversed(range(len(model.graph.initializer))):
+        if model.graph.initializer[index].name in weights:
+            del model.graph.initializer[index]
+    session, names = open_session(spec.name, model, {}, LoadOptions(literal=True)), [each.name for each in spec.outputs]
+
+    def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(names, run_session(spec.name, session, names, {**inputs, **weights}), strict=True))
+
+    return run

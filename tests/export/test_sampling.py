@@ -1,0 +1,70 @@
+"""Stored samples stay within their budget, and still catch a wrong engine."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pipeline.contract.files import Span
+from pipeline.contract.profiles import axis_ranges
+from pipeline.errors import VerificationError
+from pipeline.export import precision, sampling
+from pipeline.store.samples import read_samples
+from pipeline.verify.replay import verify_component
+from tests.export.workbench import Formula, run_module
+
+BUDGET = 200_000
+LONG = {"length": {"min": 1, "opt": 50, "max": 200}}
+
+
+def wide_rows(batch_size, length):
+    return {"x": torch.randn(batch_size, length, 128)}
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch):
+    monkeypatch.setattr(sampling, "BUDGET", BUDGET)
+
+
+def test_thinned_samples_catch_a_fault_in_any_one_row_or_column(tmp_path):
+    exported = run_module(tmp_path, Formula(lambda model, x: model.mix(x), mix=nn.Linear(128, 500)), wide_rows, LONG)
+    spec, run = exported.specs["model"], exported.runs["model"]
+    assert (tmp_path / spec.samples).stat().st_size < BUDGET + 4096
+    samples = read_samples(Span.of(tmp_path / spec.samples))
+    assert samples[-1].periods and samples[-1].subsets
+
+    def spoilt(place, value):
+        def faulty(inputs):
+            output = run(inputs)["output"]
+            if output.shape[1] == 200:
+                output[place] = value(output[place])
+            return {"output": output}
+
+        return faulty
+
+    ranges = axis_ranges(exported.metadata, spec.inputs)
+    verify_component(spec, run, samples, ranges, {})
+    faults = [(np.s_[1, row], np.negative) for row in (0, 77, 199)]
+    faults += [(np.s_[..., column], np.negative) for column in (0, 250, 499)]
+    for fault in (*faults, (np.s_[0, 0, 1:2], lambda _: np.nan), (np.s_[0, 0, 1:2], lambda _: np.inf)):
+        with pytest.raises(VerificationError):
+            verify_component(spec, spoilt(*fault), samples, ranges, {})
+
+
+def test_the_export_still_compares_every_element(tmp_path):
+    def one_wrong(model, x):
+        place = (torch.arange(x.shape[1])[:, None] == 199) & (torch.arange(500) == 1)
+        return model.mix(x) + place * torch.compiler.is_exporting()
+
+    with pytest.raises(VerificationError, match="length=200"):
+        run_module(tmp_path, Formula(one_wrong, mix=nn.Linear(128, 500)), wide_rows, LONG, engine=False)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_weights_that_are_not_copied_for_a_narrow_precision_give_the_same_result(tmp_path, monkeypatch, exact):
+    model = Formula(lambda model, x: model.mix(x) + (x @ model.mix.weight.T).to(model.mix.weight.dtype))
+    model = model.bfloat16().float() if exact else model
+    spec, inputs = run_module(tmp_path, model, engine=False, precision="bf16").specs["model"], torch.randn(2, 3, 6)
+    copied = precision.emulate(model, spec, {"x": inputs})
+    monkeypatch.setattr(precision, "_LARGE", 0)
+    torch.testing.assert_close(precision.emulate(model, spec, {"x": inputs}), copied, rtol=0, atol=0)
