@@ -1,4 +1,4 @@
-"""The package in this folder adds a family and a backend through its entry points."""
+"""The package in this folder adds a family, a backend and a transform through its entry points."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ except ImportError:
     import tomli as tomllib
 
 HERE = Path(__file__).parent
-FLAGS = ("--model", "checkpoint", "--backend", "acme-reference", "--batch-size", 2)
+FLAGS = ("--model", "checkpoint", "--backend", "acme-reference", "--batch-size", 2, "--set", "transforms=acme-prune")
 
 
 def register(site, name, groups):
@@ -48,6 +48,7 @@ def acme(made_once):
         )
         (folder / "checkpoint").mkdir()
         (folder / "checkpoint/acme.json").write_text('{"rounds": 3}')
+        torch.manual_seed(0)
         layers = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 8), "down": torch.nn.Linear(8, 4)})
         save_file(layers.state_dict(), folder / "checkpoint/weights.safetensors")
         (folder / "first.json").write_text(build(Project(folder)).stdout)
@@ -81,6 +82,7 @@ def test_its_folder_is_recognized_built_and_verified_whole(acme):
     assert (report["backend"], report["verification"]) == ("acme-reference", "engine")
     assert (manifest["components"]["step"]["file"], bool(manifest["whole_model"])) == ("step.acme", True)
     assert (metadata["recipe"], metadata["wiring"]["kind"], metadata["rounds"]) == ("acme", "acme", 3)
+    assert metadata["transforms"] == ["acme-prune"]
 
 
 def test_its_pack_is_checked_by_running_it(acme, tmp_path):
@@ -92,9 +94,12 @@ def test_its_pack_is_checked_by_running_it(acme, tmp_path):
 def test_its_wiring_attaches_its_backends_engines(acme, install, caplog):
     install(acme / "site")
     from acme.model import Refiner
+    from acme.transform import reference
 
     model, signal, calls = Refiner.from_folder(acme / "checkpoint"), torch.randn(2, 11, 4), []
-    expected = model.refine(signal)
+    with reference(model, None):
+        expected = model.refine(signal)
+    assert not torch.allclose(model.refine(signal), expected, atol=1e-3)
     model.up.register_forward_hook(lambda *_: calls.append(1))
     with load_bundle(acme / "out") as bundle:
         with bundle.attach(SimpleNamespace(refiner=model)):
@@ -109,6 +114,13 @@ def test_a_rerun_loads_nothing_until_the_packages_code_changes(acme, tmp_path):
     assert build(project).steps("ran") == {}
     project.edit("site/acme/model.py", ".tanh()", ".sigmoid()")
     assert {"export step", "build step"} <= build(project).steps("ran").keys()
+
+
+def test_a_transform_whose_graph_is_not_its_reference_fails(acme, tmp_path):
+    project = Project(shutil.copytree(acme.folder, tmp_path / "project"))
+    project.edit("site/acme/transform.py", "(weights) < THRESHOLD", "(weights) < 2 * THRESHOLD")
+    result = project.build(*FLAGS, config=None, env={"PYTHONPATH": str(project / "site")})
+    result.assert_fails(3, "step does not match")
 
 
 def test_an_edit_of_a_backend_changes_its_fingerprint(acme, install, tmp_path):
