@@ -54,7 +54,7 @@ def _wanted_range(name: str, axis: Axis, given: AxisConfig) -> AxisRange:
             )
     least = max(given.min or 0, 1 + (anchor - 1) % step)
     opt = given.opt or min(max(axis.opt + (anchor - axis.opt) % step, least), given.max or 2**31)
-    default = default_range(opt)
+    default = default_range(opt)._replace(max=axis.fixed + default_range(opt - axis.fixed).max)
     supported = default._replace(
         min=min(default.min if axis.min is None else axis.min, opt),
         max=max(min(axis.max or default.max, default.max), opt),

@@ -23,6 +23,8 @@ class Axis:
     max: int | None = None
     #: The model takes only sizes that lie whole steps from `opt`.
     step: int = 1
+    #: So much of the size never varies, such as the tokens of a prompt's images. The default `max` doubles the rest.
+    fixed: int = 0
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,15 @@ def test_without_declared_inputs_any_change_is_seen_even_where_no_sample_shows_i
     assert set(ran) == {"verify"}
 
 
+def test_an_onnx_folder_is_held_against_a_new_trace_over_its_own_range(project):
+    with_gain(project, "import os\nGAIN = float(os.environ.get('GAIN', 1))")
+    project.edit("config.yaml", "  inputs: [layers.py]\n", "")
+    project.edit("config.yaml", ", max: 40", "")
+    project.build("--steps", "export", "--set", "axes.seq_len.max=30").assert_ok()
+    project.build("--steps", "build", "--backend", "onnxruntime").assert_ok()
+    project.build("--steps", "build", env={"GAIN": "1.000001"}).assert_fails(2, "onnx/ is stale")
+
+
 def test_declared_inputs_are_watched_by_name_and_content_and_may_hold_the_output(project):
     with_gain(project, "import pathlib\nGAIN = 2.0 if pathlib.Path('notes/tuned').exists() else 3.0")
     project.edit("config.yaml", "[layers.py]", "[.]")

@@ -4,6 +4,7 @@ model:
   args: {width: 32}                # keyword arguments for the factory
   # weights: weights.safetensors   # loaded strictly; without it, the weights are whatever the factory made
   sample: model.py:sample          # sample(batch_size, **axes) returns the model's keyword inputs
+  # inputs: []                     # all else that the code reads; with it, an unchanged model is not loaded again
 components: [encoder, head]        # one engine for each; leave this out for one engine of the whole model
 axes:
   seq_len: {min: 1, opt: 16, max: 64}
