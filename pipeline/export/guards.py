@@ -31,6 +31,8 @@ _MOST_POINTS = 300_000
 _MOST_PROBES = 8
 #: The side of a user's branch that was not traced may hold more branches, so it is compared at more sizes.
 _MOST_PROBES_OF_USERS = 64
+#: Python makes these give a plain number. Beside each is what keeps a size dynamic.
+_CONVERSIONS = {"int": "math.floor(...)", "float": "torch.sym_float(...)", "len": ".shape[0]"}
 
 Point = tuple[int, ...]
 
@@ -216,9 +218,12 @@ def _refusal(
     example = ", ".join(f"{each}={size}" for each, size in zip(guard.axes, failing[0], strict=True))
     fault, setting = f"it behaves differently at {example}" + (" and other sizes" * (len(failing) > 1)), ""
     code = "write the branch with torch.where"
-    if len(guard.axes) == 1 and len(holding) == 1:
-        fault = f"it turns {axis} into a Python number, which would be baked into the graph"
-        setting, code = f"Give axes.{axis} the same min and max", "compute with tensors in place of that number"
+    where = format_frame(branch) if branch else f"an operation of torch needs {guard.in_words}"
+    swaps = [f"{new} for {old}(...)" for old, new in _CONVERSIONS.items() if re.search(rf"(?<![\w.]){old}\(", where)]
+    if (swaps and isinstance(guard.expression, sympy.Eq)) or (len(guard.axes) == 1 and len(holding) == 1):
+        fault = f"it turns {' and '.join(guard.axes)} into a Python number, which would be baked into the graph"
+        setting = f"Give axes.{' and axes.'.join(guard.axes)} the same min and max"
+        code = f"write {' and '.join(swaps)}" if swaps else "compute with tensors in place of that number"
     elif len(guard.axes) == 1 and (failing[-1] < holding[0] or holding[-1] < failing[0]):
         edge = min(failing[-1], holding[-1])[0]
         fault = f"it behaves differently above {edge}"
@@ -229,7 +234,6 @@ def _refusal(
     if not setting or axis in domain.derived:
         setting = "Narrow the range under `axes`"
     spans = " and ".join(f"{each} {domain.ranges[each]}" for each in guard.axes)
-    where = format_frame(branch) if branch else f"an operation of torch needs {guard.in_words}"
     return StageError(f"{name} cannot be exported for {spans}: {fault}.\n  {where}\n{setting}, or {code}.")
 
 

@@ -53,7 +53,6 @@ def test_a_squeeze_that_bites_at_one_inner_length_is_found(tmp_path, cut):
     [
         lambda _, x: x * math.log2(x.shape[1] + 3) * math.cos(x.shape[1]),
         lambda _, x: x / np.sqrt(x.shape[1]),
-        lambda _, x: x / len(x[0]),
         lambda _, x: sum(x[:, step] * step for step in range(x.shape[1])),
     ],
 )

@@ -137,3 +137,52 @@ def test_a_count_of_values_may_be_divided_but_not_scaled_by_a_float(tmp_path):
     assert_exports(tmp_path / "integers", using(lambda k: (9 - k) // 4 + math.ceil(k / 3)), masked, engine=False)
     with pytest.raises(StageError, match="depends on a tensor's values"):
         run_module(tmp_path / "floats", using(lambda k: math.ceil(k * 0.3)), masked, engine=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        (lambda _, x: x[:, : int(x.shape[1] * 0.3) + 1], "math.floor(...) for int(...)"),
+        (lambda _, x: x / float(x.shape[1]), "torch.sym_float(...) for float(...)"),
+        (lambda _, x: x / len(x[0]), ".shape[0] for len(...)"),
+    ],
+)
+def test_a_plain_number_from_a_length_is_refused_with_what_to_write(tmp_path, function, remedy):
+    with pytest.raises(StageError, match=r"length into a Python number.*\n  test_size_arithmetic\.py") as refusal:
+        run_module(tmp_path, Formula(function), engine=False)
+    assert f"write {remedy}" in str(refusal.value)
+
+
+def test_what_that_refusal_advises_stays_dynamic_and_len_of_the_batch_is_no_fault(tmp_path):
+    def converts(_, x):
+        n = x[0].shape[0]
+        return x[:, : math.floor(n * 0.7) + 1] / torch.sym_float(n) + len(x), x * math.floor((n + 1) // 2 * 0.7)
+
+    assert_exports(tmp_path, Formula(converts))
+
+
+def test_pooling_and_rolling_take_a_size(tmp_path):
+    def moves(_, x):
+        n = x.shape[1]
+        pooled = functional.adaptive_max_pool2d(x, (5, 4), return_indices=True)
+        return pooled, functional.interpolate(x.mT, (n + 1) // 2, mode="area"), x.roll(7 - n * 2, 1), x.roll(n // 3)
+
+    assert_exports(tmp_path, Formula(moves))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, k: x[:, : k.max()].sum(1),
+        lambda x, k: x.sum() * torch.arange(k[0]),
+        lambda x, k: x.repeat(1, k[1], 1),
+    ],
+)
+def test_an_input_whose_value_sets_a_size_runs_in_onnx_runtime_and_is_refused_for_tensorrt(tmp_path, use):
+    def sample(batch_size, length):
+        return {**rows(batch_size, length), "k": torch.randint(1, length + 1, (batch_size,))}
+
+    model = Formula(lambda _, x, k: use(x, k))
+    assert_exports(tmp_path / "graph", model, sample, engine=False)
+    with pytest.raises(StageError, match=r"(?s)value of its input 'k' sets the size.*onnxruntime"):
+        run_module(tmp_path / "engine", model, sample)

@@ -123,6 +123,14 @@ def _assert_interface(component: ComponentSpec, network: Any) -> None:
             f"{component.name} has the tensors {wanted}, but TensorRT reads its graph as {found}.\n"
             "Give those tensors a dtype that TensorRT has, and export again."
         )
+    # A profile holds the values of such an input, not its shape, and nothing says which values the model takes.
+    if sizing := [tensor.name for tensor in parsed[: network.num_inputs] if tensor.is_shape_tensor]:
+        raise StageError(
+            f"TensorRT cannot build {component.name}: the value of its input '{sizing[0]}' sets the size of a tensor, "
+            "and an engine would accept only one such value.\n"
+            "Take that size from the shape of an input, keep the size fixed and apply a mask, "
+            "or use --backend onnxruntime."
+        )
 
 
 def _warn_of_loops(component: ComponentSpec, network: Any, target: Target) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18 as op
 from torch import Tensor
+from torch.nn import functional
 
 from pipeline.export.operators.table import rewrite, substitute, translation
 
@@ -103,6 +104,40 @@ def _float(number: Any) -> Any:
     if isinstance(number, int | float):
         return op.Constant(value_float=float(number))
     return op.Cast(number, to=ir.DataType.FLOAT)
+
+
+@rewrite(_aten.roll.default, when=lambda self, shifts, dims=(): _is_symbolic(*shifts))
+def roll_by_a_size(self: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """The stock form takes a literal shift only."""
+    rolled = self if dims else self.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = rolled.shape[dim]
+        rolled = rolled.index_select(dim, (torch.arange(size) + -shift % size) % size)
+    return rolled.reshape(self.shape)
+
+
+@substitute((functional, "adaptive_avg_pool1d"))
+def average_to_a_size(original: Callable[..., Any], input: Tensor, output_size: Any) -> Tensor:
+    """It would fix the size of its result, and its two-dimensional form does not."""
+    (count,) = output_size if isinstance(output_size, Sequence) else [output_size]
+    if not _is_symbolic(count):
+        return original(input, output_size)
+    return _aten._adaptive_avg_pool2d(input.unsqueeze(-2), [1, count]).squeeze(-2)
+
+
+@rewrite(_aten.adaptive_max_pool2d.default, _aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(self: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """ONNX has none. Along each side, this gathers windows of the widest width, each padded with its last element."""
+    sides = self.shape[-len(output_size) :]
+    indices = torch.arange(math.prod(sides)).reshape(sides).expand(self.shape)
+    for dim, count in zip(range(-1, -len(sides) - 1, -1), reversed(output_size), strict=True):
+        size, windows = self.shape[dim], torch.arange(count)[:, None]
+        places = windows * size // count + torch.arange((size - 1) // count + 2)
+        places = places.minimum(((windows + 1) * size - 1) // count)
+        highest, best = self.movedim(dim, -1)[..., places].max(-1)
+        picked = indices.movedim(dim, -1)[..., places].gather(-1, best[..., None])[..., 0]
+        self, indices = highest.movedim(-1, dim), picked.movedim(-1, dim)
+    return self, indices
 
 
 def _is_uneven(self: Tensor, output_size: Sizes, factors: Factors) -> bool:
