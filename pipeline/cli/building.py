@@ -59,8 +59,8 @@ def run_build(as_json: bool, **arguments: Any) -> None:
 
     try:
         # Ray prints its notices on stdout, which is for the result alone.
-        with terminal.progress() as observer, contextlib.redirect_stdout(sys.stderr):
-            report = api.build(**arguments, _observer=observer)
+        with terminal.live_lines() as display, contextlib.redirect_stdout(sys.stderr):
+            report = api.build(**arguments, _display=display)
     except EnginesmithError as error:
         if error.report and not as_json and (lines := tables.summary(error.report)):
             click.echo("\n".join(lines))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
 from pipeline.contract.manifest import LEVELS, Manifest
-
-if TYPE_CHECKING:
-    from pipeline.runner.report import Report
+from pipeline.runner.progress import duration
+from pipeline.runner.report import Report, first_cause
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
@@ -24,24 +23,33 @@ def size(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
-def step_table(steps: Sequence[Mapping[str, Any]]) -> list[str]:
+def step_table(steps: Sequence[Mapping[str, object]]) -> list[str]:
     keys = ("variant", "stage", "component", "status", "reason")
-    return table([[each[key] or "" for key in keys if key in each] for each in steps], "  ")
+    return table([[str(each[key] or "") for key in keys if key in each] for each in steps], "  ")
 
 
 def summary(report: Report) -> list[str]:
-    """The end of a build: each component's result, error, size and time, and the verification in plain words."""
-    if report.variants:
-        parts = {name: summary(each) + ["It failed."] * (not each.ok) for name, each in report.variants.items()}
-        return [line for name, lines in parts.items() for line in ("", f"== {name} ==", *lines)][1:]
-    manifest = report.manifest
-    rows: list[tuple[str, ...]] = [("component", "result", "relative error", "size", "time")]
-    for name in dict.fromkeys(step.component for step in report.steps if step.component):
-        rows.append((name, *_cells(report, manifest, name)))
+    """The end of a build: each component's result, the verification in plain words, and how to load the bundle."""
+    lines = [] if report.variants else _result(report)
+    for name, each in report.variants.items():
+        lines += [*[""] * bool(lines), f"== {name} ==", *_result(each), *["It failed."] * (not each.ok)]
+    usable = next((each for each in (report, *report.variants.values()) if each.manifest), None)
+    return lines + _usage(usable) if usable else lines
+
+
+def _result(report: Report) -> list[str]:
+    names: list[str | None] = [*dict.fromkeys(step.component for step in report.steps if step.component)]
     if any((step.stage, step.component) == ("verify", None) and step.status != "skipped" for step in report.steps):
-        rows.append(("(whole model)", *_cells(report, manifest, None)))
-    lines = table(rows) if len(rows) > 1 else []
-    if manifest:
+        names.append(None)
+    rows = [_row(report, name) for name in names]
+    header = ("component", "result", "relative error", "size", "time", "why" * any(row[-1] for row in rows))
+    lines = table([header, *rows]) if rows else []
+    if cause := first_cause(step.reason for step in report.preparation if step.status == "ran" and not step.component):
+        lines.append(f"The model was loaded: {cause}.")
+    ran = [step for step in report.steps if step.status == "ran" and step.stage not in ("verify", "benchmark")]
+    if ran and not any(step.component for step in ran):
+        lines.append(f"{ran[0].label} ran: {ran[0].reason}.")
+    if manifest := report.manifest:
         lines += [*dimension_lines(manifest), "", f"Bundle: {report.bundle} ({manifest.target})"]
         lines += [*verification_lines(manifest), *(f"  {note}" for note in report.notes)]
     elif report.ok:
@@ -51,6 +59,40 @@ def summary(report: Report) -> list[str]:
 
         lines += ["", *latency_lines(report.benchmark)]
     return lines
+
+
+def _row(report: Report, name: str | None) -> tuple[str, ...]:
+    steps = [step for step in report.steps if step.component == name and (name or step.stage == "verify")]
+    ran = [step for step in steps if step.status == "ran"]
+    parts = [step for step in report.preparation if step.status == "ran" and name and step.component == name]
+    failed = [step.stage for step in steps if step.status == "failed"]
+    words = {"export": "exported", "build": "built", "verify": "verified"}
+    idle = "cached" if any(step.status == "cached" for step in steps) else "skipped"
+    done = ", ".join(words[step.stage] for step in ran if step.stage in words)
+    manifest = report.manifest
+    comparison = manifest and (manifest.components[name].comparison if name else manifest.whole_model)
+    return (
+        name or "(whole model)",
+        f"{failed[0]} failed" if failed else done or idle,
+        f"{comparison['relative_error']:.1e}" if comparison else "-",
+        size(manifest.size_of(name)) if manifest and name else "-",
+        duration(sum(step.seconds for step in steps)),
+        first_cause(step.reason for step in (*ran, *parts)),
+    )
+
+
+def _usage(report: Report) -> list[str]:
+    assert report.manifest is not None and report.bundle is not None
+    name, built = next(iter(report.manifest.components.items()))
+    feed = ", ".join(f"{tensor.name!r}: ..." for tensor in built.inputs)
+    return [
+        "",
+        f"To load it{', on such a GPU' * bool(report.manifest.target.gpus)}:",
+        "  from pipeline import load_bundle",
+        f"  with load_bundle({report.bundle!r}) as bundle:",
+        f"      outputs = bundle[{name!r}].run({{{feed}}})",
+        f"Its tensors and their ranges are in {Path(report.bundle).with_name('report.html')}.",
+    ]
 
 
 def verification_lines(manifest: Manifest) -> list[str]:
@@ -76,20 +118,3 @@ def dimension_lines(manifest: Manifest) -> list[str]:
         cells += [""] * (-len(cells) % 4)
         lines += table([cells[start : start + 4] for start in range(0, len(cells), 4)], "  ")
     return lines
-
-
-def _cells(report: Report, manifest: Manifest | None, name: str | None) -> tuple[str, ...]:
-    steps = [step for step in report.steps if step.component == name and (name or step.stage == "verify")]
-    ran = [step.stage for step in steps if step.status == "ran"]
-    failed = [step.stage for step in steps if step.status == "failed"]
-    words = {"export": "exported", "build": "built", "verify": "verified"}
-    idle = "cached" if any(step.status == "cached" for step in steps) else "skipped"
-    result = f"{failed[0]} failed" if failed else ", ".join(words[stage] for stage in ran if stage in words) or idle
-    built = manifest.components[name] if manifest and name else None
-    comparison = built.comparison if built else manifest.whole_model if manifest else None
-    return (
-        result,
-        f"{comparison['relative_error']:.1e}" if comparison else "-",
-        size(manifest.size_of(name)) if manifest and name else "-",
-        f"{sum(step.seconds for step in steps):.1f} s",
-    )

@@ -7,20 +7,27 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import click
 
 from pipeline import log
 from pipeline.errors import EnginesmithError, from_os_error
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
-_NO_REPORT: dict[str, Any] = {
+    from pipeline.runner.progress import Display
+    from pipeline.runner.report import Report
+
+Command = TypeVar("Command", bound=Callable[..., object])
+
+_NO_REPORT: dict[str, object] = {
     "ok": False,
     "bundle": None,
     "backend": None,
@@ -36,16 +43,38 @@ class _Interrupt(KeyboardInterrupt):
 
 
 class _Terminal(logging.Handler):
-    #: A progress bar that lines are written above.
-    bar: Any = None
+    """Writes the log to stderr, above any live lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: list[tqdm[NoReturn]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         line = f"warning: {record.getMessage()}" if record.levelno == logging.WARNING else record.getMessage()
         with contextlib.suppress(OSError):  # A closed pipe is no reason to stop a build.
-            if self.bar is None:
-                click.echo(line, err=True)
+            if self._bars:
+                self._bars[0].write(line, file=sys.stderr)
             else:
-                self.bar.write(line, file=sys.stderr)
+                click.echo(line, err=True)
+
+    def draw(self, lines: Sequence[str]) -> None:
+        """Show these live lines in place of the last ones. Where they do not fit, the first give way."""
+        if not (lines or self._bars):
+            return
+        from tqdm import tqdm
+
+        assert self.lock is not None
+        with self.lock, contextlib.suppress(OSError):
+            size = os.get_terminal_size(sys.stderr.fileno())
+            width, height = (size.columns or 80) - 1, max(size.lines or 24, 3)
+            lines = lines[2 - height :]
+            while len(self._bars) > len(lines):
+                self._bars.pop().close()
+            while len(self._bars) < len(lines):
+                self._bars.append(tqdm(bar_format="{desc}", position=len(self._bars), leave=False, nrows=height))
+            for bar, line in zip(self._bars, lines, strict=True):
+                bar.ncols = width
+                bar.set_description_str(line, refresh=line != bar.desc)
 
 
 _terminal = _Terminal()
@@ -63,38 +92,18 @@ def reports(command: Command) -> Command:
     )(command)
 
 
-def show(as_json: bool, data: Any, lines: Callable[[], Sequence[str]]) -> None:
+def show(as_json: bool, data: object, lines: Callable[[], Sequence[str]]) -> None:
     click.echo(json.dumps(data, indent=2) if as_json else "\n".join(lines()))
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[Any], None] | None]:
-    """On a terminal, a line that counts the finished steps and the time. Elsewhere the log's lines are enough."""
-    if not sys.stderr.isatty() or log.LEVELS[log.get_level()] > logging.INFO:
-        yield None
-        return
-    import threading
-
-    from tqdm import tqdm
-
-    done = threading.Event()
-    with tqdm(file=sys.stderr, leave=False, bar_format="{n} steps done in {elapsed}{postfix}") as bar:
-
-        def tick() -> None:
-            while not done.wait(1):
-                bar.refresh()
-
-        def observe(step: Any) -> None:
-            bar.set_postfix_str(f"last: {step.stage} {step.component or ''}", refresh=False)
-            bar.update()
-
-        _terminal.bar = bar
-        threading.Thread(target=tick, daemon=True).start()
-        try:
-            yield observe
-        finally:
-            done.set()
-            _terminal.bar = None
+def live_lines() -> Iterator[Display | None]:
+    """A display for progress, if a person is watching. Some CI services give a terminal, and keep all it is sent."""
+    watched = sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("CI")
+    try:
+        yield _terminal.draw if watched and log.LEVELS[log.get_level()] <= logging.INFO else None
+    finally:
+        _terminal.draw([])
 
 
 def run(command: click.Command, name: str) -> NoReturn:
@@ -114,7 +123,7 @@ def run(command: click.Command, name: str) -> NoReturn:
         sys.exit(done.exit_code)
     except click.ClickException as error:
         error.show()
-        _fail(error.format_message(), error.exit_code, told=True)
+        _fail(error.format_message(), error.exit_code, shown=True)
     except KeyboardInterrupt as interrupt:
         message = "interrupted. Finished steps are kept; the same command resumes."
         _fail(message, 128 + getattr(interrupt, "number", signal.SIGINT), getattr(interrupt, "report", None))
@@ -131,9 +140,9 @@ def _interrupt(number: int, _: FrameType | None) -> None:
     raise _Interrupt(number)
 
 
-def _fail(message: str, status: int, report: Any = None, *, told: bool = False) -> NoReturn:
+def _fail(message: str, status: int, report: Report | None = None, *, shown: bool = False) -> NoReturn:
     with contextlib.suppress(OSError):
-        if not told:
+        if not shown:
             click.echo(f"error: {message}", err=True)
         if "--json" in sys.argv:
             empty = _NO_REPORT if sys.argv[1] == "build" else {}

@@ -5,28 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from pipeline.contract.manifest import LEVELS
 from pipeline.errors import InputError
+from pipeline.runner.progress import Display
 from pipeline.runner.report import Report
 from pipeline.runner.request import DEFAULT_STEPS, STAGES, STEPS, Request, choose, choose_one
 from pipeline.runner.run import Options, run
-from pipeline.runner.scheduler import Observer
 from pipeline.store.cache import Cache
 
 StrPath = str | os.PathLike[str]
 
 
 def build(
-    config: StrPath | Mapping[str, Any] | None = None,
+    config: StrPath | Mapping[str, object] | None = None,
     output_dir: StrPath = "out",
     *,
     model: StrPath | None = None,
     backend: str | None = None,
     precision: str | Mapping[str, str] | None = None,
     batch_size: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     steps: str | Iterable[str] = DEFAULT_STEPS,
     force: str | Iterable[str] = (),
     require: str | None = None,
@@ -37,11 +36,37 @@ def build(
     junit: StrPath | None = None,
     log_file: StrPath | None = None,
     allow_default_hints: bool = False,
-    _observer: Observer | None = None,
+    _display: Display | None = None,
 ) -> Report:
-    """Build a bundle, as `enginesmith build` does. A failure raises an `EnginesmithError` that has the `report`.
+    """Build a bundle, as `enginesmith build` does. Steps that are in the cache are not done again.
 
-    `config` is a file or a mapping. `overrides` maps its dotted keys to values, as `--set` does.
+    Args:
+        config: A YAML or JSON file, or a mapping with the same keys.
+        output_dir: The folder that gets `onnx/`, `engines/`, the reports and the log.
+        model: A folder, a hub id or `demo`. It sets `model.path`, and needs no config.
+        backend: `auto`, or a backend's name. This and the next two set the config keys of their names.
+        precision: `fp32`, `tf32`, `fp16` or `bf16`, or one of those for each component and for `default`.
+        batch_size: The static batch.
+        overrides: Values by dotted config key, as `--set` takes them. They outrank all else.
+        steps: Some of `export`, `build`, `verify` and `benchmark`, or `all`: a list, or text with commas.
+        force: The stages to run even if they are cached, or `all`, in the same forms.
+        require: `graph` or `engine`: fail at once unless verification can reach that level.
+        cache_dir: By default `ENGINESMITH_CACHE_DIR`, else the user's cache folder.
+        jobs: How many steps run at once. By default, as the cores and the free memory allow.
+        executor: `local`, or `ray` for a running cluster.
+        dry_run: Only report what would run, and why.
+        junit: A file to write JUnit XML to.
+        log_file: A file that gets the log too.
+        allow_default_hints: Build an old `onnx/` folder that has no metadata.
+
+    Returns:
+        The report of a run that succeeded.
+
+    Raises:
+        InputError: An argument, the config or the model's files are wrong.
+        StageError: A stage could not do its work.
+        VerificationError: A result does not match PyTorch, or `require` is out of reach.
+        BundleError: A stored `onnx/` folder or bundle is damaged. Each of these has the run's `report`, once it began.
     """
     flags = {
         "model.path": model and os.fspath(model),
@@ -64,7 +89,5 @@ def build(
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is {jobs}, but must be 1 or more.")
     junit, log_file = (Path(each).expanduser() if each else None for each in (junit, log_file))
-    options = Options(
-        choose("--force", force, STAGES), jobs, dry_run, junit=junit, log_file=log_file, observer=_observer
-    )
+    options = Options(choose("--force", force, STAGES), jobs, dry_run, junit=junit, log_file=log_file, display=_display)
     return run(request, Path(output_dir).expanduser(), options)

@@ -1,6 +1,6 @@
-"""An output folder's memory of its last run: the request, each step's outcome, and each step's inputs.
+"""An output folder's memory of its last run: the request, and each step's outcome, inputs and time.
 
-It only serves `status` and the reasons that steps give. No decision to skip work rests on it.
+It only serves `status`, the reasons that steps give, and the time left. No decision to skip work rests on it.
 """
 
 from __future__ import annotations
@@ -10,15 +10,29 @@ import dataclasses
 import json
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline.contract.documents import parse_json, read_limited
-from pipeline.runner.report import Report, StepReport
+from pipeline.runner.progress import Timing
+from pipeline.runner.report import FIRST_TIME, Report, StepJson, StepReport
 from pipeline.runner.request import Request
 from pipeline.store.atomic import write_file
 
 _VERSION = 1
+
+
+@dataclass
+class State:
+    version: int = _VERSION
+    request: dict[str, Any] = field(default_factory=dict)
+    steps: list[StepJson] = field(default_factory=list)
+    finished: bool = False
+    error: str | None = None
+    #: These two are by `stage/component`, and outlast the runs that leave a step out.
+    inputs: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    timings: dict[str, Timing] = field(default_factory=dict)
 
 
 class Journal:
@@ -26,55 +40,58 @@ class Journal:
         self._path = private / "journal.json"
         self._lock = threading.Lock()
         self._writing = False
-        self._state: dict[str, Any] = {"version": _VERSION, "inputs": {}, "steps": [], "finished": False, "error": None}
-        with contextlib.suppress(OSError, ValueError):
-            stored = parse_json(read_limited(self._path))
-            if stored.get("version") == _VERSION and stored.keys() >= self._state.keys():
-                self._state = stored
-        self._before: dict[str, Any] = {"inputs": dict(self._state["inputs"]), "steps": list(self._state["steps"])}
+        #: As the last run left it.
+        self.last = State()
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if (stored := State(**parse_json(read_limited(self._path)))).version == _VERSION:
+                self.last = stored
+        self._state = State(inputs=dict(self.last.inputs), timings=dict(self.last.timings))
 
     @property
     def request(self) -> Request | None:
-        stored = self._state.get("request")
-        return Request(**stored | {"steps": tuple(stored["steps"])}) if stored else None
-
-    @property
-    def last_run(self) -> dict[str, Any]:
-        return {key: self._state[key] for key in ("finished", "error", "steps")}
+        if not (stored := self.last.request):
+            return None
+        return dataclasses.replace(Request(**stored), steps=tuple(stored["steps"]))
 
     def reason(self, stage: str, component: str | None, digests: Mapping[str, str]) -> str:
         """Why a step that is not in the cache has to run."""
-        before = self._before["inputs"].get(f"{stage}/{component}")
+        before = self.last.inputs.get(f"{stage}/{component}")
         changed = [label for label, digest in digests.items() if before and before.get(label) != digest]
         if changed:
             return f"{' and '.join([', '.join(changed[:-1]), changed[-1]] if changed[:-1] else changed)} changed"
-        last = [each for each in self._before["steps"] if (each["stage"], each["component"]) == (stage, component)]
-        if last and last[0]["status"] == "failed":
+        if (stage, component, "failed") in ((s["stage"], s["component"], s["status"]) for s in self.last.steps):
             return "it failed last time"
-        return "its result is no longer in the cache" if before else "not done before"
+        return "its result is no longer in the cache" if before else FIRST_TIME
+
+    def timing(self, stage: str, component: str | None) -> Timing | None:
+        stored = self.last.timings.get(f"{stage}/{component}")
+        return Timing(*stored) if stored else None
 
     def begin(self, request: Request) -> None:
         """From here on, all is written to disk as it happens."""
-        self._writing = True
-        self._update(request=dataclasses.asdict(request), steps=[], finished=False, error=None)
+        self._writing, self._state.request = True, dataclasses.asdict(request)
+        self._write()
 
-    def remember(self, stage: str, component: str | None, digests: Mapping[str, str]) -> None:
+    def add_inputs(self, stage: str, component: str | None, digests: Mapping[str, str]) -> None:
         with self._lock:
-            self._state["inputs"][f"{stage}/{component}"] = dict(digests)
+            self._state.inputs[f"{stage}/{component}"] = digests
+
+    def add_timing(self, stage: str, component: str | None, timing: Timing) -> None:
+        with self._lock:
+            self._state.timings[f"{stage}/{component}"] = timing
 
     def add(self, step: StepReport) -> None:
         with self._lock:
-            self._state["steps"].append(step.to_json())
+            self._state.steps.append(step.to_json())
         if step.status != "cached":
-            self._update()
+            self._write()
 
     def finish(self, report: Report) -> None:
-        steps = [] if report.variants else [step.to_json() for step in report.steps]
-        self._update(steps=steps, finished=True, error=report.error)
+        self._state.steps = [] if report.variants else [step.to_json() for step in report.steps]
+        self._state.finished, self._state.error = True, report.error
+        self._write()
 
-    def _update(self, **fields: Any) -> None:
-        with self._lock:
-            self._state |= fields
+    def _write(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # A full disk is reported by the step that it stops.
             if self._writing:
-                with contextlib.suppress(OSError):  # A full disk is reported by the step that it stops.
-                    write_file(self._path, json.dumps(self._state, default=str).encode())
+                write_file(self._path, json.dumps(vars(self._state), default=str).encode())

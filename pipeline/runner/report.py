@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from pipeline.contract.manifest import Manifest
+
+#: The reason of a step that this output folder has not seen.
+FIRST_TIME = "not done before"
+
+
+def first_cause(reasons: Iterable[str]) -> str:
+    """The first of some steps' reasons that says what changed, or nothing."""
+    return next((reason for reason in reasons if reason not in ("", FIRST_TIME)), "")
+
+
+class StepJson(TypedDict):
+    stage: str
+    component: str | None
+    status: str
+    reason: str
+    seconds: float
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """What became of one step.
+
+    Attributes:
+        stage: `export`, `stamp`, `build`, `verify`, `bundle`, `check` or `benchmark`.
+        component: The component's name, or `None` for a step of the whole model.
+        status: `ran`, `cached`, `failed` or `skipped`.
+        reason: Why it has that status, in words.
+        seconds: How long it worked. The wait for a free worker does not count.
+    """
+
     stage: str
-    #: `None` for a step of the whole model.
     component: str | None
-    #: `ran`, `cached`, `failed` or `skipped`.
     status: str
     reason: str
     seconds: float = 0.0
@@ -30,24 +54,36 @@ class StepReport:
     def label(self) -> str:
         return self.title or " ".join(filter(None, (self.stage, self.component)))
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {"stage": self.stage, "component": self.component, "status": self.status, "reason": self.reason}
-        return fields | {"seconds": round(self.seconds, 2)}
+    def to_json(self) -> StepJson:
+        """The step as an item of `steps` in `Report.to_json()`."""
+        seconds = round(self.seconds, 2)
+        return StepJson(
+            stage=self.stage, component=self.component, status=self.status, reason=self.reason, seconds=seconds
+        )
 
 
 @dataclass(frozen=True)
 class Report:
+    """What a build did. `build` returns one, and its errors carry one.
+
+    Attributes:
+        ok: Whether the run succeeded.
+        bundle: The folder of the bundle that it published or found current, else `None`.
+        backend: The backend's name, once one was chosen.
+        verification: That bundle's level: `none`, `graph` or `engine`. For a matrix, the weakest of its variants'.
+        error: The failure's message, else `None`.
+        steps: Each step, those that were not reached included. For a matrix, the steps of all variants.
+        benchmark: With `benchmark` among the steps, the latencies, as `enginesmith bench --json` gives them.
+        variants: For a matrix, the report of each variant, by name.
+    """
+
     ok: bool
-    #: The folder of the bundle that this run published or found current.
     bundle: str | None = None
     backend: str | None = None
     verification: str | None = None
     error: str | None = None
     steps: tuple[StepReport, ...] = ()
-
-    #: With `benchmark` among the steps: the latencies.
     benchmark: Mapping[str, Any] | None = None
-    #: For a matrix: the report of each variant, by name. `steps` then holds the steps of them all.
     variants: Mapping[str, Report] = field(default_factory=dict)
 
     # The fields below are not public.
@@ -61,7 +97,7 @@ class Report:
     notes: tuple[str, ...] = field(default=(), repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        """The object that `--json` prints and `report.json` holds."""
+        """Return the object that `--json` prints and `report.json` holds, as plain data."""
         data: dict[str, Any] = {
             "ok": self.ok,
             "bundle": self.bundle,

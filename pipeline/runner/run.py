@@ -20,9 +20,10 @@ from pipeline.runner import outcome, reports
 from pipeline.runner.journal import Journal
 from pipeline.runner.outcome import Outcome
 from pipeline.runner.plan import Planner
+from pipeline.runner.progress import Display
 from pipeline.runner.report import Report
 from pipeline.runner.request import Request
-from pipeline.runner.scheduler import Observer, Scheduler
+from pipeline.runner.scheduler import Scheduler
 from pipeline.runner.session import Session
 from pipeline.runner.task import Executor
 from pipeline.stages.capture import Model, find_model
@@ -44,7 +45,7 @@ class Options:
     assume_unchanged: bool = False
     junit: Path | None = None
     log_file: Path | None = None
-    observer: Observer | None = None
+    display: Display | None = None
 
 
 def run(request: Request, output_dir: Path, options: Options) -> Report:
@@ -83,7 +84,9 @@ def _run(request: Request, output: Output, options: Options) -> Outcome:
             model = find_model(
                 config, root, cache.digests, on_cluster=request.on_cluster, assume_unchanged=options.assume_unchanged
             )
-        session = Session(cache, scratch, functools.partial(_executor, request, config, scratch, options))
+        session = Session(
+            cache, scratch, functools.partial(_executor, request, config, scratch, options), options.display
+        )
         stack.callback(_trim, session, bound)
         stack.callback(session.stop)
         if request.on_cluster and not options.dry_run:
@@ -119,7 +122,7 @@ def _bundle(
 ) -> Outcome:
     def run_plan(journal: Journal) -> Outcome:
         prefix = f"{request.variant}: " if request.variant else ""
-        scheduler = Scheduler(session, config.limits, journal, options.force, options.dry_run, options.observer, prefix)
+        scheduler = Scheduler(session, config.limits, journal, options.force, options.dry_run, prefix)
         return outcome.of_plan(Planner(request, config, model, output, scheduler))
 
     return _recorded(request, output, options, run_plan)
@@ -135,7 +138,7 @@ def _recorded(request: Request, output: Output, options: Options, work: Callable
     try:
         reports.write(output.folder, report, Cache(request.cache_dir).root / "templates")
     except OSError as error:
-        # The run's own failure, if it has one, is the one to tell.
+        # The run's own failure, if it has one, is the one to report.
         report, failure = (report, failure) if failure else outcome.of_failure(error, report)
     journal.finish(report)
     return report, failure
@@ -143,7 +146,7 @@ def _recorded(request: Request, output: Output, options: Options, work: Callable
 
 def _stoppable(work: Callable[[], Outcome], session: Session) -> Outcome:
     """Work in a thread. A signal interrupts only the wait here, and the work then winds down in good order."""
-    with ThreadPoolExecutor(1) as thread:
+    with session.progress.ticking(), ThreadPoolExecutor(1) as thread:
         future = None
         try:
             future = thread.submit(work)

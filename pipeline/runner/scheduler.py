@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline import log
@@ -19,16 +18,15 @@ from pipeline.config.schema import LimitsConfig
 from pipeline.contract.documents import digest_of
 from pipeline.errors import EnginesmithError, VerificationError, from_os_error
 from pipeline.runner.journal import Journal
+from pipeline.runner.progress import Timing, Work
 from pipeline.runner.report import StepReport
 from pipeline.runner.session import Session
 from pipeline.runner.task import Cancelled
-from pipeline.steps import Action, Done, Job, Step
+from pipeline.steps import Action, Demands, Done, Job, Step
 from pipeline.store import tools
 from pipeline.store.cache import DamagedEntry, Entry
 
 T = TypeVar("T")
-#: Called with each step's report once it has ended.
-Observer = Callable[[StepReport], object]
 
 
 class WouldRun(Exception):
@@ -44,12 +42,6 @@ def cache_key(name: str, component: str | None, digests: Mapping[str, str]) -> s
 
 
 @dataclass
-class _Timing:
-    reason: str
-    began: float = field(default_factory=time.monotonic)
-
-
-@dataclass
 class Scheduler:
     """Runs the steps of one bundle."""
 
@@ -58,7 +50,6 @@ class Scheduler:
     journal: Journal
     forced: Collection[str] = ()
     dry: bool = False
-    observer: Observer | None = None
     #: Stands before each line of the log.
     prefix: str = ""
     #: Each step that it was given, with its value or its failure.
@@ -72,9 +63,11 @@ class Scheduler:
         """
         futures: dict[Step[Any], Future[Any]] = {step: Future() for step in steps}
         self._futures |= futures
+        for step in steps:
+            self.session.progress.expect(self._title(step), is_component=step.component is not None)
         with ThreadPoolExecutor(len(steps)) as threads:
             for step in steps:
-                threads.submit(self._settle, step)
+                threads.submit(self._run_step, step)
         if failures := [error for future in futures.values() if (error := future.exception())]:
             raise next((error for error in failures if not isinstance(error, WouldRun)), failures[0])
 
@@ -96,7 +89,7 @@ class Scheduler:
             if not step.silent and (step in self._reports or not step.part_of)
         ]
 
-    def _settle(self, step: Step[Any]) -> None:
+    def _run_step(self, step: Step[Any]) -> None:
         try:
             failures = [failure for need in step.needs if (failure := self._futures[need].exception())]
             if stopped := next((part for part in self._parts(step) if part.status in ("failed", "skipped")), None):
@@ -107,6 +100,8 @@ class Scheduler:
             self._futures[step].set_result(self._evaluate(step, values))
         except BaseException as error:  # noqa: BLE001 (`run` raises it, and so do the steps that wait for this one)
             self._futures[step].set_exception(error)
+        finally:
+            self.session.progress.end(self._title(step))
 
     def _parts(self, step: Step[T]) -> list[StepReport]:
         """The reports of the steps that do a part of this one's work."""
@@ -129,9 +124,10 @@ class Scheduler:
             if self.dry and work.dry:
                 return work.dry.value
             self._stop_if_dry(step, work.reason)
-            with self._timed(step, work.reason):
+            with self._working(step, work.reason, Demands()) as start:
                 self.session.pause(0)  # A run that is being stopped starts nothing, and so publishes nothing.
-                self._announce(step, work.reason)
+                if not step.silent:
+                    start()
                 return work.run()
         try:
             return work.result(
@@ -145,8 +141,8 @@ class Scheduler:
         if not job.in_dry_run:
             self._stop_if_dry(step, reason)
         folder = self.session.new_folder()
-        with self._timed(step, reason) as timing:
-            data = self._execute(step, job, timing, folder)
+        with self._working(step, reason, job.demands) as start:
+            data = self.session.execute(step.label, job, self.limits, start, folder)
         return Entry(folder, self.session.cache.digests.of_folder(folder), data)
 
     def _cached(self, step: Step[T], job: Job[T], force: str | None) -> Entry:
@@ -158,16 +154,15 @@ class Scheduler:
                 self._report(step, "cached", reason)
             elif not self.dry:
                 entry = self._run_into_cache(step, job, key, digests, reason)
-        self.journal.remember(step.name, step.component, digests)
+        self.journal.add_inputs(step.name, step.component, digests)
         return entry or self._uncached(step, job, reason)
 
     def _look_up(
         self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], force: str | None
     ) -> tuple[Entry | None, str]:
         """A job's cached result if it can be trusted; and why it is used, or why the job has to run."""
-        results = self.session.results.get(key)
-        if results is not None:
-            return (results, "shared with another variant") if isinstance(results, Entry) else (None, "it has failed")
+        if (result := self.session.results.get(key)) is not None:
+            return (result, "shared with another variant") if isinstance(result, Entry) else (None, "it has failed")
         if force:
             return None, force
         try:
@@ -182,25 +177,18 @@ class Scheduler:
 
     def _run_into_cache(self, step: Step[T], job: Job[T], key: str, digests: Mapping[str, str], reason: str) -> Entry:
         cache, results = self.session.cache, self.session.results
-        with self._timed(step, reason) as timing:
+        with self._working(step, reason, job.demands) as start:
             if isinstance(failure := results.get(key), Exception):
                 raise failure
             try:
                 with cache.workspace(key) as folder:
-                    data = self._execute(step, job, timing, folder)
+                    data = self.session.execute(step.label, job, self.limits, start, folder)
                     about = {"stage": step.name, "component": step.component, "inputs": digests}
                     entry = results[key] = cache.commit(key, folder, data, about)
             except EnginesmithError as error:
                 results[key] = error
                 raise
         return entry
-
-    def _execute(self, step: Step[T], job: Job[T], timing: _Timing, folder: Path) -> object:
-        def on_start() -> None:
-            timing.began = time.monotonic()  # The wait for a free worker is not the step's time.
-            self._announce(step, timing.reason)
-
-        return self.session.execute(step.label, job, self.limits, on_start, folder)
 
     def _diagnose(self, job: Job[T]) -> str | None:
         try:
@@ -215,43 +203,51 @@ class Scheduler:
             raise WouldRun
 
     @contextlib.contextmanager
-    def _timed(self, step: Step[T], reason: str) -> Iterator[_Timing]:
-        """Report the block as a step that ran, or failed."""
-        timing = _Timing(reason)
+    def _working(self, step: Step[T], reason: str, demands: Demands) -> Iterator[Callable[[], None]]:
+        """Report the block as a step that ran, or failed. It calls what it is given once it has a worker."""
+        size, last = demands.memory + demands.model_memory, self.journal.timing(step.name, step.component)
+        work = Work(step.name, reason, size, scales=not demands.model_memory, last=last, is_part=bool(step.part_of))
+
+        def start() -> None:
+            self.session.progress.start(self._title(step), work)
+            self._log(log.VERBOSE, step, reason)
+
+        def stop(status: str, reason: str) -> None:
+            work.seconds, work.status = time.monotonic() - work.began, "stopped" if status == "skipped" else status
+            if status == "ran":
+                self.journal.add_timing(step.name, step.component, Timing(size, work.seconds))
+            self._report(step, status, reason, work.began)
+
         try:
-            yield timing
+            yield start
         except Cancelled:
-            self._report(step, "skipped", "the run was stopped", timing)
+            stop("skipped", "the run was stopped")
             raise
         except (EnginesmithError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
-            self._report(step, "failed", str(failure).partition("\n")[0], timing)
+            stop("failed", str(failure).partition("\n")[0])
             if failure is error:
                 raise
             raise failure from error
-        self._report(step, "ran", timing.reason, timing)
+        stop("ran", reason)
 
-    def _report(self, step: Step[T], status: str, reason: str, timing: _Timing | None = None) -> None:
+    def _report(self, step: Step[T], status: str, reason: str, began: float | None = None) -> None:
         if step.silent:
             return
         now = time.monotonic()
-        began, parts = timing.began if timing else now, [part for part in self._parts(step) if part.seconds]
+        began, parts = began or now, [part for part in self._parts(step) if part.seconds]
         seconds = now - began + sum(part.seconds for part in parts)
         started = min([began - self.session.began, *(part.started for part in parts)])
         report = StepReport(step.name, step.component, status, reason, seconds, started, step.label, step.part_of)
         self._reports[step] = report
         outcome = {"ran": f"done in {seconds:.1f} s", "failed": "failed"}.get(status, f"{status}, {reason}")
-        if step.part_of:
-            log.record(log.VERBOSE, f"{self.prefix}{step.name} {step.component or 'the model'}: {outcome}")
-            return
-        self.journal.add(report)
-        self._log(logging.INFO if status in ("ran", "failed") else log.VERBOSE, step, outcome)
-        if self.observer:
-            self.observer(report)
+        self._log(log.VERBOSE, step, outcome)
+        if not step.part_of:
+            self.journal.add(report)
 
-    def _announce(self, step: Step[T], reason: str) -> None:
-        if not step.silent:
-            self._log(logging.INFO, step, reason)
+    def _title(self, step: Step[T]) -> str:
+        """Of the step's line of progress."""
+        return self.prefix + (step.component or step.label)
 
     def _log(self, level: int, step: Step[T], message: str) -> None:
         log.record(level, f"{self.prefix}{step.label}: {message}")

@@ -1,4 +1,4 @@
-"""What all steps of one run share: the cache, the executor, and the results so far."""
+"""What all steps of one run share: the cache, the executor, the progress, and the results so far."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from pipeline.config.schema import LimitsConfig
 from pipeline.errors import StageError
+from pipeline.runner.progress import Display, Progress
 from pipeline.runner.task import Cancelled, Executor, Task
-from pipeline.steps import Job
+from pipeline.steps import Job, T
 from pipeline.store.cache import Cache, Entry
 
 
 class Session:
-    def __init__(self, cache: Cache, scratch: Path, make_executor: Callable[[], Executor]) -> None:
+    def __init__(
+        self, cache: Cache, scratch: Path, make_executor: Callable[[], Executor], display: Display | None = None
+    ) -> None:
         self.cache = cache
+        self.progress = Progress(display)
         self.began = time.monotonic()
         #: By key, what this run has itself made or failed to make. Neither is tried twice.
         self.results: dict[str, Entry | Exception] = {}
@@ -41,11 +44,11 @@ class Session:
             return self._executor
 
     def execute(
-        self, label: str, job: Job[Any], limits: LimitsConfig, on_start: Callable[[], object], *arguments: object
+        self, label: str, job: Job[T], limits: LimitsConfig, on_start: Callable[[], object], folder: Path
     ) -> object:
         """Run a job's action in a worker."""
         memory_limit = limits.memory_mb and limits.memory_mb << 20
-        task = Task(label, functools.partial(job.action, *arguments), job.demands, memory_limit, limits.seconds)
+        task = Task(label, functools.partial(job.action, folder), job.demands, memory_limit, limits.seconds)
         data = self.executor().run(task, on_start)
         if changed := [each.path for each in job.reads if not each.is_unchanged(self.cache.digests)]:
             raise StageError(f"{changed[0]} changed while {label} read it.\nRun the same command again.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.contract.bundle import check_folder
 from pipeline.errors import BundleError, EnginesmithError, InputError
-from pipeline.runner.journal import Journal
+from pipeline.runner.journal import Journal, State
 from pipeline.runner.request import Request
 from pipeline.runner.run import Options, run
 from pipeline.store import locks
@@ -19,7 +19,7 @@ from pipeline.store.output import ENGINES, Output
 def status(folder: Path, cache_dir: str | None = None) -> dict[str, Any]:
     output = Output(folder.expanduser())
     journal = Journal(output.private)
-    request, last = journal.request, journal.last_run
+    request, last = journal.request, journal.last
     if request is None and not (output.folder / ENGINES).is_dir():
         found = "holds no run of enginesmith" if output.folder.is_dir() else "does not exist"
         raise InputError(f"{folder} {found}.\nGive the folder that `enginesmith build` had as -o.")
@@ -38,17 +38,17 @@ def status(folder: Path, cache_dir: str | None = None) -> dict[str, Any]:
     }
     return {
         "state": state,
-        "error": last["error"],
-        "steps": last["steps"],
+        "error": last.error,
+        "steps": last.steps,
         "bundle": _bundle(output, Cache(request.cache_dir if request else cache_dir)),
         "next": _next(request, output) if request and state != "running" and not variants else None,
         "variants": variants,
     }
 
 
-def _state(output: Output, last: dict[str, Any]) -> str:
-    if last["finished"]:
-        return "failed" if last["error"] else "done"
+def _state(output: Output, last: State) -> str:
+    if last.finished:
+        return "failed" if last.error else "done"
     with locks.attempt(output.private / "lock") as free:
         return "killed" if free else "running"
 

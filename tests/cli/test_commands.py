@@ -1,9 +1,12 @@
+import contextlib
 import json
 import os
 import pty
 import re
 import subprocess
+import textwrap
 
+import numpy as np
 import pytest
 
 from tests.support import COMMAND, Project, enginesmith, environment, imported_by, snapshot
@@ -56,6 +59,21 @@ def test_what_init_writes_builds_from_anywhere_and_is_never_overwritten(tmp_path
     built = Project(tmp_path).build(config="mon modèle/enginesmith.yaml", output="sortie é").assert_ok()
     assert {"build encoder", "build head", "verify"} <= built.steps("ran").keys()
     assert snapshot(folder) == written
+    assert "not done before" not in built.stderr
+    assert len(re.findall(r"(?m)^encoder: .*export .*build ", built.stderr)) == 1
+    assert "build encoder: not done before" in (tmp_path / "sortie é/pipeline.log").read_text()
+
+
+def test_the_summary_says_what_changed_and_has_python_that_loads_the_bundle(project, monkeypatch):
+    output = 'it\'s "here"'
+    (project / "cpu").rename(project / output)
+    arguments = ("-o", output, "--cache-dir", "cache", "--steps", "build,verify", "--backend", "onnxruntime")
+    summary = project.run("build", *arguments, "--set", "verify.relative_error=0.001").assert_ok().stdout
+    assert re.search(r"(?m)^head +verified .* limits changed$", summary)
+    monkeypatch.chdir(project.folder)
+    code, names = re.search(r"(?s)To load it:\n(.*)\nIts", summary)[1], {"x": np.ones((2, 5, 8), np.float32)}
+    exec(textwrap.dedent(code).replace("...", "x"), names)
+    assert names["outputs"]["output"].shape == (2, 5, 16)
 
 
 def test_doctor_names_the_backend_that_auto_takes():
@@ -102,15 +120,18 @@ def test_prune_empties_the_cache_and_leaves_the_bundle(project):
 
 def test_on_a_terminal_progress_goes_to_stderr_and_json_alone_to_stdout(project):
     ours, theirs = pty.openpty()
-    done = subprocess.run(
-        [*COMMAND, *project.arguments()],
+    run = subprocess.Popen(
+        [*COMMAND, *project.arguments("--steps", "build", "--force", "build", config=None)],
         cwd=project.folder,
-        env=environment(TQDM_NCOLS="80", TQDM_NROWS="24"),
+        env=environment(CI="", TERM="xterm"),
         stdout=subprocess.PIPE,
         stderr=theirs,
-        check=True,
     )
-    assert json.loads(done.stdout)["ok"]
-    assert b"steps done" in os.read(ours, 1 << 16)
-    for end in (ours, theirs):
-        os.close(end)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert json.loads(run.communicate()[0])["ok"]
+    assert re.search(rb"head +build \d+ s so far \(--force build\)", shown)
+    assert b"head: " not in shown

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def survivors(project):
 def kill_once(project, delay, number):
     """Returns the last step that had begun, or `None` if the run ended before it could be killed."""
     before = project.published()
-    run = project.start()
+    run = project.start("--log-level", "verbose")
     with contextlib.suppress(subprocess.TimeoutExpired):
         run.wait(delay)
     run.send_signal(number)
@@ -61,7 +62,7 @@ def kill_once(project, delay, number):
         assert holds(project, weights_of(project)), "a new bundle was published, and it is not the current one"
     if result.status == 0:
         return None
-    begun = [line.split()[0].rstrip(":") for line in result.stderr.splitlines() if not line.startswith("error")]
+    begun = re.findall(r"(?m)^(?!error)(\w+)", result.stderr)
     return begun[-1] if begun else "start"
 
 

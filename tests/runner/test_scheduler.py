@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from pipeline.config.schema import LimitsConfig
 from pipeline.errors import StageError
 from pipeline.runner.journal import Journal
 from pipeline.runner.local import LocalExecutor
+from pipeline.runner.request import Request
 from pipeline.runner.scheduler import Scheduler, WouldRun
 from pipeline.runner.session import Session
 from pipeline.runner.task import Cancelled
@@ -82,6 +84,14 @@ def test_a_dry_walk_does_no_work_and_says_what_it_finds(walk):
     }
     assert walk(graph(3, 4, effects), raises=WouldRun, dry=True)["note"][1] == "would run: it always does"
     assert effects == []
+
+
+def test_the_next_run_knows_how_long_a_step_took(tmp_path):
+    for steps in ([Step("wait", "left", lambda _: Action(lambda: time.sleep(0.05)))], [derived("idle", None, id)]):
+        journal = Journal(tmp_path)
+        journal.begin(Request())
+        Scheduler(Session(Cache(tmp_path), tmp_path, None), LimitsConfig(), journal).run(steps)
+    assert Journal(tmp_path).timing("wait", "left").seconds >= 0.05
 
 
 def test_force_reaches_a_step_that_had_nothing_to_do(walk):
