@@ -104,6 +104,8 @@ def _status_lines(found: dict[str, Any]) -> list[str]:
         lines += ["  It was built from an earlier export than the one in onnx/."] * bundle["behind_onnx"]
     if following and following["error"]:
         lines += ["", f"The next run would stop: {following['error']}"]
+    elif following and not following["steps"]:
+        lines += ["", *following["notes"]]
     elif following:
         idle = not any(step["reason"].startswith("would run") for step in following["steps"])
         lines += (

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.contract.manifest import LEVELS
 from pipeline.errors import InputError
@@ -12,7 +14,11 @@ from pipeline.runner.progress import Display
 from pipeline.runner.report import Report
 from pipeline.runner.request import DEFAULT_STEPS, STAGES, STEPS, Request, choose, choose_one
 from pipeline.runner.run import Options, run
+from pipeline.stages.capture import hand_over
 from pipeline.store.cache import Cache
+
+if TYPE_CHECKING:
+    from torch import nn
 
 StrPath = str | os.PathLike[str]
 
@@ -21,7 +27,9 @@ def build(
     config: StrPath | Mapping[str, object] | None = None,
     output_dir: StrPath = "out",
     *,
-    model: StrPath | None = None,
+    model: StrPath | nn.Module | None = None,
+    sample: object = None,
+    axes: Mapping[str, object] | None = None,
     backend: str | None = None,
     precision: str | Mapping[str, str] | None = None,
     batch_size: int | None = None,
@@ -43,7 +51,10 @@ def build(
     Args:
         config: A YAML or JSON file, or a mapping with the same keys.
         output_dir: The folder that gets `onnx/`, `engines/`, the reports and the log.
-        model: A folder, a hub id or `demo`. It sets `model.path`, and needs no config.
+        model: A folder, a hub id or `demo`, which sets `model.path`; or a module, which is left as it is.
+        sample: `FILE.py:FUNCTION`, which sets `model.sample`. For a module, also that function itself, one example
+            of its inputs, or a list of examples whose differences show the axes.
+        axes: The range of each axis, by name, in the forms of the config.
         backend: `auto`, or a backend's name. This and the next two set the config keys of their names.
         precision: `fp32`, `tf32`, `fp16` or `bf16`, or one of those for each component and for `default`.
         batch_size: The static batch.
@@ -68,8 +79,13 @@ def build(
         VerificationError: A result does not match PyTorch, or `require` is out of reach.
         BundleError: A stored `onnx/` folder or bundle is damaged. Each of these has the run's `report`, once it began.
     """
+    is_module = not isinstance(model, str | os.PathLike | None)
+    if not (is_module or isinstance(sample, str | None)):
+        raise InputError(f"sample is a {type(sample).__name__}, but model is no module.\nWrite FILE.py:FUNCTION.")
     flags = {
-        "model.path": model and os.fspath(model),
+        "model.path": os.fspath(model) if isinstance(model, str | os.PathLike) else None,
+        "model.sample": sample if isinstance(sample, str) else None,
+        **{f"axes.{name}": axis for name, axis in (axes or {}).items()},
         "backend": backend,
         "precision": precision,
         "batch_size": batch_size,
@@ -90,4 +106,9 @@ def build(
         raise InputError(f"--jobs is {jobs}, but must be 1 or more.")
     junit, log_file = (Path(each).expanduser() if each else None for each in (junit, log_file))
     options = Options(choose("--force", force, STAGES), jobs, dry_run, junit=junit, log_file=log_file, display=_display)
-    return run(request, Path(output_dir).expanduser(), options)
+    if not is_module:
+        return run(request, Path(output_dir).expanduser(), options)
+    with Cache(cache_dir).session() as scratch:
+        keys = hand_over(model, None if isinstance(sample, str) else sample, request.load()[0], scratch)
+        request = dataclasses.replace(request, overrides={**request.overrides, **keys}, in_memory=True)
+        return run(request, Path(output_dir).expanduser(), options)

@@ -27,6 +27,8 @@ class Request:
     on_cluster: bool = False
     #: For the folder of one variant of a matrix: its name.
     variant: str | None = None
+    #: Whether the model is a module of the calling program, of which nothing outlasts the run.
+    in_memory: bool = False
 
     @property
     def bundles(self) -> bool:

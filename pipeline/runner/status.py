@@ -54,6 +54,9 @@ def _state(output: Output, last: State) -> str:
 
 
 def _next(request: Request, output: Output) -> dict[str, Any]:
+    if request.in_memory:
+        note = "The next run depends on the module that `build` is given. With dry_run=True, it says what would run."
+        return {"error": None, "steps": [], "notes": [note]}
     try:
         report = run(request, output.folder, Options(dry_run=True, assume_unchanged=True))
     except EnginesmithError as error:

@@ -137,6 +137,14 @@ def find_model(config: Config, root: Path, digests: Digests, *, on_cluster: bool
     return Model(source, files, config.device if gpu else "cpu", gpu, assume_unchanged)
 
 
+def hand_over(module: object, sample: object, config: Config, scratch: Path) -> dict[str, object]:
+    """Store a module of the calling program for the workers, and return the config keys that name it."""
+    installation.assert_installed("building from a module")
+    from pipeline.recipes.module import handover
+
+    return handover.give(module, sample, config, scratch)
+
+
 def _reference_gpu(config: Config, on_cluster: bool) -> str | None:
     if config.device == "cpu" or (config.device == "auto" and (on_cluster or "+cpu" in str(tools.version("torch")))):
         return None

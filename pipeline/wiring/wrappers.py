@@ -36,14 +36,14 @@ def without_wrappers(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if (inner := _inner(module)) is not None:
                 stack.enter_context(patched(module, "forward", inner.__call__))
-            elif not _is_eager(vars(module).get("forward")):  # module.forward = torch.compile(module.forward)
-                stack.enter_context(patched(module, "forward", inspect.unwrap(module.forward, stop=_is_eager)))
+            elif not is_eager(vars(module).get("forward")):  # module.forward = torch.compile(module.forward)
+                stack.enter_context(patched(module, "forward", inspect.unwrap(module.forward, stop=is_eager)))
             if vars(module).get("_compiled_call_impl"):  # module.compile()
                 stack.enter_context(patched(module, "_compiled_call_impl", None))
         yield
 
 
-def _is_eager(function: object) -> bool:
+def is_eager(function: object) -> bool:
     return not hasattr(function, "_torchdynamo_orig_callable")
 
 

@@ -1,0 +1,1 @@
+"""The `module` recipe: an `nn.Module` that a program hands to `build`."""
