@@ -23,7 +23,8 @@ cache_dir_option = click.option(
 @click.option("-o", "--output-dir", default="out", show_default=True, metavar="DIR", help="Gets onnx/ and engines/.")
 @click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
 @click.option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16. Default: the recipe's.")
-@click.option("--batch-size", type=int, metavar="N", help="The static batch. Default: 1.")
+@click.option("--batch-size", metavar="N|MIN,OPT,MAX", help="One batch size, or a range such as 1,8,32. Default: 1.")
+@click.option("--kv-cache", is_flag=True, help="For a model that generates: keep keys and values between tokens.")
 @click.option("--device", metavar="NAME", help="Where PyTorch computes the reference: auto (default), cpu or cuda.")
 @click.option(
     "--steps", default="export,build,verify", show_default=True, metavar="LIST", help="Add benchmark, or say all."

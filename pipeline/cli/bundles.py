@@ -8,7 +8,7 @@ import click
 
 from pipeline.cli import tables, terminal
 from pipeline.contract.bundle import Contents
-from pipeline.contract.metadata import recipe_of
+from pipeline.contract.metadata import batch_sizes, recipe_of
 from pipeline.contract.profiles import axis_ranges
 from pipeline.runtime.contents import open_bundle, open_contents
 
@@ -97,7 +97,7 @@ def _description(contents: Contents) -> list[str]:
         "recipe": recipe_of(metadata),
         "model": " ".join(map(str, metadata.get("model_source", {}).values())),
         "model digest": manifest.model_digest,
-        "batch size": metadata["batch_size"],
+        "batch size": ",".join(map(str, batch_sizes(metadata))),
         "tools": ", ".join(f"{name} {version}" for name, version in metadata.get("tools", {}).items()),
     }
     lines = [
@@ -109,7 +109,11 @@ def _description(contents: Contents) -> list[str]:
         error = f", relative error {built.comparison['relative_error']:.1e}" if built.comparison else ""
         rows = [("in", str(tensor)) for tensor in built.inputs] + [("out", str(tensor)) for tensor in built.outputs]
         rows += [
-            ("axis", f"{axis}: min {each.min}, opt {each.opt}, max {each.max}")
+            (
+                "axis",
+                f"{axis}: min {each.min}, opt {each.opt}, max {each.max}"
+                + (f" with {each.after}" if each.after else ""),
+            )
             for axis, each in axis_ranges(metadata, built.inputs).items()
         ]
         lines += ["", f"{name}: {built.file}, {built.precision}, {tables.size(size)}{error}", *tables.table(rows, "  ")]

@@ -19,7 +19,7 @@ def variants(config: Config) -> dict[str, Config]:
         name = "-".join(str(part) for part in (batch_size and f"batch{batch_size}", precision, backend, gpu) if part)
         found[name or "onnxruntime"] = config.model_copy(
             update={
-                "batch_size": batch_size or config.batch_size,
+                "batch_size": [batch_size] if batch_size else config.batch_size,
                 "precision": config.precision | ({"default": precision} if precision else {}),
                 "backend": backend or config.backend,
                 "tensorrt": config.tensorrt.model_copy(update={"gpus": [gpu]} if gpu else {}),

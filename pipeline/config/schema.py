@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from pipeline import plugins
 from pipeline.contract.metadata import RESERVED_KEYS
+from pipeline.contract.profiles import AxisRange
 
 MAX_VARIANTS = 256
 #: Data-centre GPUs under the names that Ray gives them.
@@ -88,6 +89,12 @@ Listed = BeforeValidator(_listed)
 Distinct = AfterValidator(_distinct)
 
 
+def _batch(sizes: list[int]) -> list[int]:
+    if len(sizes) not in (1, 3) or sizes != sorted(sizes):
+        raise ValueError("should be one size, or the least, the usual and the greatest, such as 1,8,32")
+    return sizes[:1] if sizes[0] == sizes[-1] else sizes
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
@@ -121,7 +128,7 @@ class AxisConfig(Section):
     step: Count | None = None
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         return {name: size for name in ("min", "opt", "max") if (size := getattr(self, name)) is not None}
 
     @model_validator(mode="before")
@@ -212,7 +219,9 @@ class Config(Section):
     model: ModelConfig | None = None
     components: Annotated[list[Text], Listed, Distinct] = []
     axes: dict[str, AxisConfig] = {}
-    batch_size: Count | None = None
+    #: One size, or the least, the usual and the greatest.
+    batch_size: Annotated[list[Count], Listed, AfterValidator(_batch)] | None = None
+    kv_cache: bool = False
     #: By component, with `default` for the rest.
     precision: dict[str, Precision] = {}
     backend: BackendName = "auto"
@@ -227,6 +236,11 @@ class Config(Section):
     benchmark: BenchmarkConfig = Field(default_factory=BenchmarkConfig)
     matrix: MatrixConfig = Field(default_factory=MatrixConfig)
     ray: RayConfig = Field(default_factory=RayConfig)
+
+    @property
+    def batch(self) -> AxisRange:
+        least, usual, most = ((self.batch_size or [1]) * 3)[:3]
+        return AxisRange(least, usual, most)
 
     def recipe_sections(self) -> dict[str, RecipeSection]:
         return {name: section for name, section in self if isinstance(section, RecipeSection)}
@@ -246,7 +260,7 @@ class Config(Section):
     def _usable_names(cls, axes: dict[str, AxisConfig]) -> dict[str, AxisConfig]:
         for name in axes:
             if name == "batch_size":
-                raise ValueError("cannot hold batch_size: the batch is static, so set batch_size at the top level")
+                raise ValueError("cannot hold batch_size: set it at the top level, as in `batch_size: [1, 8, 32]`")
             if name in RESERVED_KEYS or not name.isidentifier():
                 raise ValueError(f"cannot name an axis '{name}'; use a Python name such as seq_len")
         return axes

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.contract.metadata import METADATA_FILE, load_export_metadata
+from pipeline.contract.metadata import METADATA_FILE, batch_sizes, load_export_metadata
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,14 @@ def resolve_batch(metadata: Mapping[str, Any], requested: int | None, *, source:
     built = metadata.get("batch_size")
     if requested is None:
         return 1 if built is None else int(built)
-    if built is not None and requested != int(built):
+    if "dynamic_batch" in metadata:
+        least, _, most = batch_sizes(metadata)
+        if not least <= requested <= most:
+            raise ValueError(
+                f"{source}: batch_size={requested} was requested, but {place} was built for batches of {least} to "
+                f"{most}. Run with one of those, or build again with a wider --batch-size."
+            )
+    elif built is not None and requested != int(built):
         raise ValueError(
             f"{source}: batch_size={requested} was requested, but {place} was built statically for "
             f"batch_size={built}. Run with {built}, or build again with --batch-size {requested}."

@@ -14,6 +14,10 @@ logger = logging.getLogger(__name__)
 
 METADATA_FILE = "export_metadata.json"
 EXPORT_METADATA_SCHEMA_VERSION = 1
+#: A reader of schema 1 would misread a file with one of these keys, so such a file has schema 2, and no other does.
+_KEYS_OF_SCHEMA_2 = ("dynamic_batch", "axis_after")
+#: The axis of a dynamic batch.
+BATCH = "batch"
 REQUIRED_EXPORT_METADATA_KEYS = (
     "sa_seq_len",
     "vl_seq_len",
@@ -41,8 +45,22 @@ RESERVED_KEYS = frozenset(
         "tools",
         "verify",
         "weight_checks",
+        *_KEYS_OF_SCHEMA_2,
     )
 )
+
+
+def schema_of(metadata: Mapping[str, Any]) -> int:
+    """The oldest schema that has all its keys."""
+    return 2 if any(key in metadata for key in _KEYS_OF_SCHEMA_2) else EXPORT_METADATA_SCHEMA_VERSION
+
+
+def batch_sizes(metadata: Mapping[str, Any]) -> list[int]:
+    """As the config's `batch_size`: one size, or the least, the usual and the greatest."""
+    if "dynamic_batch" not in metadata:
+        return [metadata["batch_size"]]
+    least, most = metadata["axis_ranges"][BATCH]
+    return [least, metadata["batch_size"], most]
 
 
 def recipe_of(metadata: Mapping[str, Any]) -> str:
@@ -66,10 +84,10 @@ def validate_export_metadata(
     subject = f"{source}: {METADATA_FILE}" + (f" for {os.fspath(engine_path)}" if engine_path else "")
     remedy = "Export the model again with `enginesmith build`."
     version = metadata.get("schema_version") if isinstance(metadata, Mapping) else None
-    if type(version) is not int or version != EXPORT_METADATA_SCHEMA_VERSION:
+    if type(version) is not int or version != schema_of(metadata):
         found = "no schema_version" if version is None else f"schema_version {version!r}"
         raise ValueError(
-            f"{subject} has {found}, and this release reads {EXPORT_METADATA_SCHEMA_VERSION}. "
+            f"{subject} has {found}, and this release reads 1, or 2 with a dynamic batch or a KV cache. "
             "Export the model again, or upgrade enginesmith if a later release wrote the file."
         )
     required = _required_keys(metadata)
@@ -130,6 +148,13 @@ def _bad_ranges(metadata: Mapping[str, Any]) -> Iterator[str]:
     if not isinstance(ranges, Mapping):
         yield f"axis_ranges is {ranges!r}, not a map from axes to [min, max]"
         return
+    batch, after = metadata.get("dynamic_batch", {}), metadata.get("axis_after", {})
+    if "dynamic_batch" in metadata and not (
+        BATCH in ranges and isinstance(batch, Mapping) and isinstance(batch.get("independent_rows"), list)
+    ):
+        yield f"dynamic_batch is {batch!r}, but needs the list independent_rows, and axis_ranges.{BATCH}"
+    if not (isinstance(after, Mapping) and all(each in list(ranges) for pair in after.items() for each in pair)):
+        yield f"axis_after is {after!r}, not a map between axes of axis_ranges"
     for axis, ends in ranges.items():
         usual = metadata.get(key_of_axis(metadata, axis))
         if not (

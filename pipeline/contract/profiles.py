@@ -19,6 +19,8 @@ class AxisRange(NamedTuple):
     opt: int
     max: int
     step: int = 1
+    #: The axis that this one continues, as new tokens do cached ones. Together they are at most this `max`.
+    after: str | None = None
 
     def __str__(self) -> str:
         return f"{self.min}..{self.max}" + (f" in steps of {self.step}" if self.step > 1 else "")
@@ -32,9 +34,15 @@ class AxisRange(NamedTuple):
 
     def in_steps(self, step: int) -> AxisRange:
         """The part of the range that whole steps from `opt` reach."""
-        return AxisRange(
-            self.min + (self.opt - self.min) % step, self.opt, self.max - (self.max - self.opt) % step, step
+        return self._replace(
+            min=self.min + (self.opt - self.min) % step, max=self.max - (self.max - self.opt) % step, step=step
         )
+
+
+def overfull(ranges: Mapping[str, AxisRange], sizes: Mapping[str, int]) -> str | None:
+    """The axis, if any, that passes its `max` together with the one that it continues."""
+    continuing = ((name, axis) for name, axis in ranges.items() if axis.after in sizes and name in sizes)
+    return next((name for name, axis in continuing if sizes[name] + sizes[str(axis.after)] > axis.max), None)
 
 
 def default_range(opt: int) -> AxisRange:
@@ -54,8 +62,8 @@ def axis_ranges(metadata: Mapping[str, Any], inputs: Sequence[TensorSpec]) -> di
                 "Add the key with the axis's usual size, or export again."
             )
         ends = stated.get(axis) or stated.get(key)
-        step = metadata.get("axis_steps", {}).get(axis, 1)
-        ranges[axis] = AxisRange(ends[0], opt, ends[1], step) if ends else default_range(opt)
+        step, after = metadata.get("axis_steps", {}).get(axis, 1), metadata.get("axis_after", {}).get(axis)
+        ranges[axis] = AxisRange(ends[0], opt, ends[1], step, after) if ends else default_range(opt)
     return ranges
 
 

@@ -7,7 +7,8 @@ import logging
 from collections.abc import Callable, Mapping
 
 from pipeline.config import AxisConfig
-from pipeline.contract.profiles import AxisRange, default_range
+from pipeline.contract.metadata import BATCH
+from pipeline.contract.profiles import AxisRange, default_range, overfull
 from pipeline.errors import EnginesmithError, InputError, nearest
 from pipeline.export.subject import Axis
 
@@ -54,7 +55,8 @@ def _wanted_range(name: str, axis: Axis, given: AxisConfig) -> AxisRange:
             )
     least = max(given.min or 0, 1 + (anchor - 1) % step)
     opt = given.opt or min(max(axis.opt + (anchor - axis.opt) % step, least), given.max or 2**31)
-    default = default_range(opt)._replace(max=axis.fixed + default_range(opt - axis.fixed).max)
+    most = max(axis.fixed + default_range(opt - axis.fixed).max, axis.default_max or 0)
+    default = AxisRange(1, opt, most, after=axis.after)
     supported = default._replace(
         min=min(default.min if axis.min is None else axis.min, opt),
         max=max(min(axis.max or default.max, default.max), opt),
@@ -62,6 +64,36 @@ def _wanted_range(name: str, axis: Axis, given: AxisConfig) -> AxisRange:
     wanted = supported._replace(**given.sizes).in_steps(step)
     _notice(name, default._replace(**given.sizes).in_steps(given.step or 1), wanted)
     return wanted
+
+
+def completed(ranges: Mapping[str, AxisRange], batch: AxisRange) -> dict[str, AxisRange]:
+    """The model's axes with those that follow from them and the config: a dynamic batch, and a cache's length.
+
+    Raises:
+        InputError: The model has its own axis by the batch's name, or could not take one token at a time.
+    """
+    if batch.min < batch.max and BATCH in ranges:
+        raise InputError(f"the axis '{BATCH}' has the name of the dynamic batch.\nRename it, or give one batch_size.")
+    every = ({BATCH: batch} if batch.min < batch.max else {}) | dict(ranges)
+    for name, axis in ranges.items():
+        if axis.after and not (axis.holds(1) and axis.holds(2)):
+            raise InputError(
+                f"{name} is {axis}, but with a KV cache the model takes one token at a time.\n"
+                f"Set only axes.{name}.max, to the most tokens of a prompt and its continuation."
+            )
+        if axis.after:
+            opt = min(axis.opt, axis.max - 1)
+            every |= {name: axis._replace(opt=opt), axis.after: AxisRange(0, (axis.max - opt + 1) // 2, axis.max - 1)}
+    return every
+
+
+def around(ranges: Mapping[str, AxisRange], kept: Sizes, others: Sizes) -> Sizes:
+    """The sizes of all axes. Of two that would not fit together, the one that is not `kept` gives way."""
+    sizes = others | kept
+    while name := overfull(ranges, sizes):
+        stays, yields = (name, str(ranges[name].after))[:: 1 if name in kept else -1]
+        sizes[yields] = ranges[name].max - sizes[stays]
+    return sizes
 
 
 def narrow(ranges: Mapping[str, AxisRange], written: Mapping[str, AxisConfig], trial: Trial) -> dict[str, AxisRange]:
@@ -112,7 +144,7 @@ def _narrow_axis(
             while abs(good - bad) > found.step:
                 middle = good + (bad - good) // found.step // 2 * found.step
                 good, bad = (good, middle) if failure_at(middle) else (middle, bad)
-            found = found._replace(**{end: good})
+            found = found._replace(min=good) if end == "min" else found._replace(max=good)
     for key, limit in (("step", "in steps of"), ("min", "down to"), ("max", "up to")):
         wrote, runs = getattr(given, key), getattr(found, key)
         if wrote in (None, runs):
@@ -170,6 +202,9 @@ def sample_sizes(ranges: Mapping[str, AxisRange]) -> list[Sizes]:
     plan = [sizes for sizes in (usual, below, above, least, second, most) if sizes in kept]
     for name, axis in ranges.items():
         plan += [least | {name: axis.max}, most | {name: axis.min}]
+    for name, axis in ranges.items():
+        if axis.after:
+            plan = [around(ranges, {each: sizes[each]}, sizes) for sizes in plan for each in (name, axis.after)]
     distinct = [sizes for index, sizes in enumerate(plan) if sizes not in plan[:index]]
     return distinct + [usual] * (_LEAST_SAMPLES - len(distinct))
 

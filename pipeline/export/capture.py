@@ -63,13 +63,13 @@ def record(subject: Subject, inputs: Mapping[str, Any], sizes: Sizes) -> Recordi
 
 
 def record_range(
-    subject: Subject, written: Mapping[str, AxisConfig], batch_size: int, seed: int
+    subject: Subject, written: Mapping[str, AxisConfig], batch: AxisRange, seed: int
 ) -> tuple[dict[str, AxisRange], list[Recording]]:
     """Record the model over its axes, narrowing default ranges to what it supports. The usual sizes come first."""
 
     def at(sizes: Sizes, index: int = 0) -> Recording:
         seed_everything(seed, "sample", index)
-        inputs = draw(subject, batch_size, sizes)
+        inputs = draw(subject, batch.opt, sizes)
         if index == 1 and (padded := _with_padding(inputs)):
             # A model that ties its mask to something else in the sample gets the sample as it was.
             with contextlib.suppress(EnginesmithError):
@@ -85,11 +85,12 @@ def record_range(
             return error
         return None
 
-    ranges = axes.wanted_ranges(subject.axes, written)
+    wanted = axes.wanted_ranges(subject.axes, written)
+    ranges = axes.completed(wanted, batch)
     try:
         return ranges, [at(sizes, index) for index, sizes in enumerate(axes.sample_sizes(ranges))]
     except (InputError, VerificationError):
-        ranges = axes.narrow(ranges, written, trial)
+        ranges = axes.completed(axes.narrow(wanted, written, trial), batch)
     return ranges, [at(sizes, index) for index, sizes in enumerate(axes.sample_sizes(ranges))]
 
 

@@ -19,6 +19,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
+from pipeline.contract.metadata import BATCH
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import StageError
@@ -68,14 +69,25 @@ class Domain:
         """Every combination of sizes. If those are too many, the ends, those around some constants, and a spread."""
         sizes = [self.ranges[axis].sizes for axis in axes]
         if math.prod(map(len, sizes)) <= _MOST_POINTS:
-            return itertools.product(*sizes)
+            return self._fitting(axes, itertools.product(*sizes))
         share = int(_MOST_POINTS ** (1 / len(sizes))) // 2
         near = {each + shift for each in constants for shift in (-1, 0, 1)}
         thinned = (
             {*each[:share], *each[:: len(each) // share + 1], each[-1], *filter(each.__contains__, near)}
             for each in sizes
         )
-        return itertools.product(*map(sorted, thinned))
+        return self._fitting(axes, itertools.product(*map(sorted, thinned)))
+
+    def _fitting(self, axes: Sequence[str], points: Iterator[Point]) -> Iterator[Point]:
+        """Those at which no axis passes its `max` together with the one that it continues."""
+        pairs = [
+            (index, axes.index(after), self.ranges[axis].max)
+            for index, axis in enumerate(axes)
+            if (after := self.ranges[axis].after) and after in axes
+        ]
+        if not pairs:
+            return points
+        return (point for point in points if all(point[one] + point[other] <= most for one, other, most in pairs))
 
     def _are_tied(self, first: str, second: str) -> bool:
         """Axes that are free of each other were sampled with each at either end."""
@@ -233,6 +245,8 @@ def _refusal(
         setting = f"Set axes.{axis} to {{min: {steps.min}, opt: {steps.opt}, max: {steps.max}, step: {steps.step}}}"
     if not setting or axis in domain.derived:
         setting = "Narrow the range under `axes`"
+    if axis == BATCH:
+        setting = "Narrow batch_size, or give it one size"
     spans = " and ".join(f"{each} {domain.ranges[each]}" for each in guard.axes)
     return StageError(f"{name} cannot be exported for {spans}: {fault}.\n  {where}\n{setting}, or {code}.")
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pipeline.contract.metadata import BATCH
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import EnginesmithError, InputError, listing, summary
 from pipeline.export.axes import Sizes
@@ -113,9 +114,11 @@ def seed_everything(seed: int, *labels: object) -> None:
 
 
 def draw(subject: Subject, batch_size: int, sizes: Sizes) -> dict[str, Any]:
-    """The model's inputs at some sizes, on the model's device."""
+    """The model's inputs at some sizes, on the model's device. A dynamic batch is among the sizes."""
+    own = dict(sizes)
+    batch_size = batch_size if BATCH in subject.axes else own.pop(BATCH, batch_size)
     try:
-        inputs = subject.sample(batch_size, **sizes)
+        inputs = subject.sample(batch_size, **own)
         if isinstance(inputs, list | tuple) and needs_positions(subject.model):
             inputs = name_arguments(subject.model, tuple(inputs), {})
     except EnginesmithError:

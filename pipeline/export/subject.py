@@ -25,6 +25,10 @@ class Axis:
     step: int = 1
     #: So much of the size never varies, such as the tokens of a prompt's images. The default `max` doubles the rest.
     fixed: int = 0
+    #: The default `max`, in place of that.
+    default_max: int | None = None
+    #: For a KV cache: the name of the cache's length, which `sample` takes too. It gets its range from this axis.
+    after: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class Subject:
     run: Callable[[Mapping[str, Any]], Any] | None = None
     #: More metadata, from the recorded call at the usual sizes, the batch size and each part's precision.
     describe: Callable[[Recording, int, Mapping[str, str]], Mapping[str, Any]] | None = None
+    #: For a KV cache: turns a sample into one whose tokens `run` feeds in several calls, each on the last one's cache.
+    stepwise: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    #: Whether its graphs or its metadata hold for one batch size only.
+    static_batch: bool = False
     #: Not public. For outputs whose error is reported along their last dimension: a label for each index.
     dimensions: Mapping[str, Sequence[str]] = field(default_factory=dict)
 

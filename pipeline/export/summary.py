@@ -23,6 +23,8 @@ class ComponentSummary:
     derived: list[str]
     #: The shapes of its inputs in each stored sample.
     shapes: list[dict[str, list[int]]]
+    #: Whether the batch is dynamic, and no row of it was seen to affect another.
+    has_independent_rows: bool
     parameters: int
 
 
@@ -33,6 +35,7 @@ class ModelSummary:
     #: The axes that `sample` takes.
     sampled_axes: list[str]
     batch_size: int
+    has_dynamic_batch: bool
     precision: str
     #: These two go into the metadata: the entry `wiring`, and the recipe's own keys.
     wiring: dict[str, Any]

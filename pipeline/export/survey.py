@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.metadata import RESERVED_KEYS
+from pipeline.contract.metadata import BATCH, RESERVED_KEYS
 from pipeline.contract.tensors import format_shape
 from pipeline.errors import InputError, listing, nearest
 from pipeline.export.capture import record_range, shapes_of
@@ -17,6 +17,7 @@ from pipeline.export.fingerprint import Fingerprint
 from pipeline.export.purity import assert_pure
 from pipeline.export.recording import Recorded, Recording
 from pipeline.export.reference import draw, seed_everything
+from pipeline.export.rows import rows_are_independent
 from pipeline.export.sampling import write_samples_of
 from pipeline.export.signature import AxisTable, infer_signature
 from pipeline.export.subject import Subject
@@ -29,8 +30,13 @@ def survey(
 ) -> tuple[ModelSummary, list[Recording]]:
     """Write each component's samples into a folder, and return what was found."""
     precisions = _precisions(subject, config.precision)
-    batch_size = config.batch_size or 1
-    ranges, recordings = record_range(subject, config.axes, batch_size, config.seed)
+    batch_size, is_dynamic = config.batch.opt, config.batch.min < config.batch.max
+    if is_dynamic and subject.static_batch:
+        raise InputError(
+            "batch_size is a range, but this model's engines take one batch size.\n"
+            "Give one size, or list several under matrix.batch_size for a bundle of each."
+        )
+    ranges, recordings = record_range(subject, config.axes, config.batch, config.seed)
     _assert_sizes_are_used(subject, config, recordings)
     table = AxisTable(ranges, recordings)
     components = {}
@@ -58,6 +64,7 @@ def survey(
             structure=prints[name].structure,
             derived=list(signature.derived),
             shapes=[{key: list(value.shape) for key, value in call.inputs.items()} for call in calls],
+            has_independent_rows=is_dynamic and rows_are_independent(spec, part.module, calls),
             parameters=sum(each.numel() for each in part.module.parameters()),
         )
     used, tensors = set(precisions.values()), (*subject.model.parameters(), *subject.model.buffers())
@@ -66,6 +73,7 @@ def survey(
         ranges=dict(table.ranges),
         sampled_axes=list(ranges),
         batch_size=batch_size,
+        has_dynamic_batch=is_dynamic,
         precision=config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
         wiring=dict(subject.wiring),
         described=_described(subject, recordings[0], batch_size, precisions),
@@ -102,12 +110,14 @@ def _assert_sizes_are_used(subject: Subject, config: Config, recordings: Sequenc
                 f"the config has axes.{name}, but no tensor's shape changes with it.\n"
                 f"Use {name} in sample, or remove the axis."
             )
-    batch_size, usual = config.batch_size or 1, shapes_of(recordings[0].inputs)
-    ignored = batch_size > 1 and not any(batch_size in shape[:2] for shape in usual)
-    if ignored and shapes_of(draw(subject, 1, recordings[0].sizes)) == usual:
+    batch, usual = config.batch, shapes_of(recordings[0].inputs)
+    other = next(size for size in (batch.min, batch.max, 1, 2) if size != batch.opt)
+    sizes = {name: size for name, size in recordings[0].sizes.items() if name != BATCH or name in subject.axes}
+    ignored = batch.min < batch.max or (batch.opt > 1 and not any(batch.opt in shape[:2] for shape in usual))
+    if ignored and shapes_of(draw(subject, other, sizes)) == usual:
         raise InputError(
-            f"batch_size is {batch_size}, but sample gives the same shapes for any batch: "
-            f"{listing(map(format_shape, usual), 4)}.\nUse its first argument as the batch."
+            f"batch_size is {batch if batch.min < batch.max else batch.opt}, but sample gives the same shapes "
+            f"for any batch: {listing(map(format_shape, usual), 4)}.\nUse its first argument as the batch."
         )
 
 

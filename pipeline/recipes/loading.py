@@ -76,6 +76,11 @@ def made_ready(subject: Subject, source: Source) -> Iterator[Subject]:
         raise InputError(
             f"the recipe {source.recipe} has the components {listing(subject.parts)}.\nRemove `components`."
         )
+    if source.kv_cache and not any(axis.after for axis in subject.axes.values()):
+        raise InputError(
+            f"kv_cache is set, but the recipe {source.recipe} has none.\n"
+            "Leave it out, or give a transformers model that generates text with --model."
+        )
     reference.prepare(subject)
     with contextlib.ExitStack() as stack:
         for module in (subject.model, *(part.module for part in subject.parts.values())):

@@ -46,7 +46,7 @@ def locate(config: Config, root: Path) -> Source:
                 f"{owner}.{min(section.model_fields_set)} is set, but the model's recipe is {name}.\n"
                 f"Remove that setting or flag, or give a checkpoint of the recipe {owner}."
             )
-    kept = {key: getattr(config, key) for key in ("model", "components", "axes", "seed", *sections)}
+    kept = {key: getattr(config, key) for key in ("model", "components", "axes", "kv_cache", "seed", *sections)}
     source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
     entry = plugins.find("recipe", name)
     if entry.attr is None and hasattr(recipe := plugins.load("recipe", name), "locate"):

@@ -38,6 +38,11 @@ class Source:
         return self.config.model
 
     @property
+    def kv_cache(self) -> bool:
+        """Whether the config asks for a KV cache."""
+        return self.config.kv_cache
+
+    @property
     def has_code(self) -> bool:
         """Whether loading runs code that may read anything. Not public."""
         return bool(self.model.factory or self.model.sample or not self.complete)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +32,8 @@ def build(
     axes: Mapping[str, object] | None = None,
     backend: str | None = None,
     precision: str | Mapping[str, str] | None = None,
-    batch_size: int | None = None,
+    batch_size: int | str | Sequence[int] | None = None,
+    kv_cache: bool = False,
     overrides: Mapping[str, object] | None = None,
     steps: str | Iterable[str] = DEFAULT_STEPS,
     force: str | Iterable[str] = (),
@@ -88,7 +89,8 @@ def build(
         **{f"axes.{name}": axis for name, axis in (axes or {}).items()},
         "backend": backend,
         "precision": precision,
-        "batch_size": batch_size,
+        "batch_size": list(batch_size) if isinstance(batch_size, tuple) else batch_size,
+        "kv_cache": kv_cache or None,
     }
     request = Request(
         config=config if config is None or isinstance(config, Mapping) else os.fspath(config),

@@ -49,7 +49,8 @@ def attached(
             "Give the model that the bundle was built from."
         )
     paths = metadata["wiring"].get("paths", {})
-    calls = {name: _stand_in(spec, runs[name], inner, paths.get(name, "")) for name, spec in components.items()}
+    state = tuple(metadata["wiring"].get("state", ()))
+    calls = {name: _stand_in(spec, runs[name], inner, paths.get(name, ""), state) for name, spec in components.items()}
     with contextlib.ExitStack() as stack:
         with _attaching:
             stack.enter_context(without_wrappers(model if isinstance(model, nn.Module) else inner))
@@ -66,7 +67,8 @@ def attached(
         yield
 
 
-def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str) -> Call:
+def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str, state: tuple[str, ...]) -> Call:
+    """An output whose name starts with one of `state` goes back into an engine, and so keeps its precision."""
     assert spec.call is not None
     recorded, result, widened = spec.call["arguments"], spec.call["result"], spec.call["dtypes"]
     dtypes = {tensor.name: tensor.dtype for tensor in spec.inputs}
@@ -87,8 +89,9 @@ def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str) -> Cal
         restored = {
             name: tensor.to(callers if widened[name] == "float32" else getattr(torch, widened[name]))
             for name, tensor in outputs.items()
+            if not name.startswith(state)
         }
-        return structure.rebuild(result, restored, model)
+        return structure.rebuild(result, {**outputs, **restored}, model)
 
     return call
 

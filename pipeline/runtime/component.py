@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.backends import arrays
 from pipeline.backends.protocol import Engine
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.profiles import axis_ranges
+from pipeline.contract.profiles import axis_ranges, overfull
 from pipeline.errors import InputError, nearest
 from pipeline.runtime.streams import (
     FROM_BUNDLE,
@@ -48,6 +48,12 @@ class LoadedComponent:
         sizes: dict[str, Any] = {}
         for name, spec in self._tensors.items():
             check_transfer(self.name, spec, named[name], self._ranges, self._batch, sizes)
+        if axis := overfull(self._ranges, {name: size for name, (size, _) in sizes.items()}):
+            after, most = str(self._ranges[axis].after), self._ranges[axis].max
+            raise InputError(
+                f"{self.name}: {after} is {sizes[after][0]} and {axis} is {sizes[axis][0]}, but together they may be "
+                f"{most} at most. Build with a higher axes.{axis}.max."
+            )
         outputs = engine.run(named)
         tensors = [value for value in named.values() if arrays.is_tensor(value)]
         if not tensors:

@@ -73,6 +73,9 @@ def _bundle(old: Contents, new: Contents) -> Iterator[Finding]:
         for axis in axis_ranges(each.metadata, spec.inputs)
     }
     told_elsewhere = axes | RESERVED_KEYS - {*BINDING_KEYS, "recipe", "model_source", "verify"}
+    told_elsewhere |= {"batch_size"} if "dynamic_batch" in new.metadata else set()
+    then, now = (each.metadata.get("dynamic_batch", {}).get("independent_rows", []) for each in (old, new))
+    yield from _differ("metadata", "components that a server may batch", then, now, not {*then} <= {*now})
     for key in sorted({*old.metadata, *new.metadata} - told_elsewhere):
         breaking = key in BINDING_KEYS and key in old.metadata and not _kept(old.metadata[key], new.metadata.get(key))
         yield from _differ("metadata", key, old.metadata.get(key), new.metadata.get(key), breaking)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from pipeline.backends import arrays
+from pipeline.contract.metadata import BATCH
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import TensorSpec, format_shape
 from pipeline.errors import InputError, nearest
@@ -125,6 +126,7 @@ def check_transfer(
             if size != wanted:
                 raise refusal(".")
         elif not ranges[wanted].holds(size):
-            raise refusal(f": {wanted} is {size}, outside {ranges[wanted]}. Build with a wider range under `axes`.")
+            remedy = "--batch-size" if wanted == BATCH else "range under `axes`"
+            raise refusal(f": {wanted} is {size}, outside {ranges[wanted]}. Build with a wider {remedy}.")
         elif (first := sizes.setdefault(wanted, (size, spec.name)))[0] != size:
             raise refusal(f": {wanted} is {size} here, but {first[0]} in '{first[1]}'.")

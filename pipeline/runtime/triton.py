@@ -12,6 +12,7 @@ from pathlib import Path
 from pipeline.contract.bundle import Contents
 from pipeline.contract.files import assert_plain_name, is_os_junk
 from pipeline.contract.manifest import BuiltComponent, Manifest
+from pipeline.contract.metadata import batch_sizes
 from pipeline.contract.tensors import TensorSpec
 from pipeline.errors import BundleError, InputError, listing
 from pipeline.pack import folders
@@ -33,19 +34,20 @@ def write_repository(contents: Contents, repository: Path, prefix: str = "") -> 
     if contents.path.resolve() in (repository.resolve(), *repository.resolve().parents):
         raise InputError(f"{repository} lies inside the bundle, which would then fail its check.\nChoose another -o.")
     platform, main_file = _PLATFORMS[manifest.target.backend]
-    models = {_model_name(prefix, name): built for name, built in manifest.components.items()}
+    models = {_model_name(prefix, name): name for name in manifest.components}
     for name in models:
         _assert_ours(repository / name)
     # Every model is written before the first one is put in place.
     with contextlib.ExitStack() as stack:
-        for name, built in models.items():
+        for name, component in models.items():
+            built = manifest.components[component]
             staged = stack.enter_context(folders.replacing_folder(repository / name))
             (staged / "1").mkdir()
             files = {main_file: built.file} | {file: file for file in _side_files(contents, built)}
             for copy, file in files.items():
                 if folders.extract(contents.spans[file], staged / "1" / copy) != manifest.files[file].sha256:
                     raise BundleError(f"{file} changed while it was being copied.\nRun the same command again.")
-            body = _config(name, platform, built)
+            body = _config(name, platform, built, _max_batch_size(contents, component))
             (staged / _CONFIG).write_bytes(f"{_mark(body, sorted(files))}\n{body}".encode())
     return list(models)
 
@@ -89,19 +91,35 @@ def _side_files(contents: Contents, built: BuiltComponent) -> set[str]:
     return names
 
 
-def _config(name: str, platform: str, built: BuiltComponent) -> str:
-    # The batch is static and part of each shape, so Triton must not batch requests itself.
-    lines = [f"name: {_quoted(name)}", f'platform: "{platform}"', "max_batch_size: 0"]
+def _max_batch_size(contents: Contents, component: str) -> int:
+    """0 leaves the batch in each shape, so that Triton does not join requests."""
+    if "dynamic_batch" not in contents.metadata:
+        return 0
+    is_verified = contents.manifest and contents.manifest.components[component].comparison
+    if is_verified and component in contents.metadata["dynamic_batch"]["independent_rows"]:
+        return batch_sizes(contents.metadata)[-1]
+    logger.warning(
+        "Triton will not batch requests for %s: verification has not shown that each row gives alone what it gives "
+        "beside others.",
+        component,
+    )
+    return 0
+
+
+def _config(name: str, platform: str, built: BuiltComponent, max_batch_size: int) -> str:
+    lines = [f"name: {_quoted(name)}", f'platform: "{platform}"', f"max_batch_size: {max_batch_size}"]
+    lines += ["dynamic_batching {}"] if max_batch_size else []
     sides: Mapping[str, tuple[TensorSpec, ...]] = {"input": built.inputs, "output": built.outputs}
     for side, tensors in sides.items():
         for tensor in tensors:
-            dims = [-1 if isinstance(size, str) else size for size in tensor.shape]
+            dims = [-1 if isinstance(size, str) else size for size in tensor.shape[bool(max_batch_size) :]]
             kind = _FLOATS.get(tensor.dtype, tensor.dtype.upper())
             lines += [
                 f"{side} {{",
                 f"  name: {_quoted(tensor.name)}",
                 f"  data_type: TYPE_{kind}",
-                f"  dims: {dims}",
+                # With the batch taken off, a shape may be empty, which only `reshape` can say.
+                f"  dims: {dims}" if dims else "  dims: [1]\n  reshape { shape: [] }",
                 "}",
             ]
     return "\n".join(lines) + "\n"

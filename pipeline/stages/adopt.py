@@ -11,7 +11,7 @@ from pipeline import log
 from pipeline.config import AxisConfig, Config
 from pipeline.contract.bundle import Contents, check_export
 from pipeline.contract.files import parse_records
-from pipeline.contract.metadata import METADATA_FILE
+from pipeline.contract.metadata import BATCH, METADATA_FILE, batch_sizes
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import BundleError, InputError
 from pipeline.stages.capture import Captured
@@ -87,7 +87,9 @@ def graph_steps(
 def assert_settings_agree(export: Export, config: Config) -> None:
     """What export baked in cannot be changed now, and a setting must not be ignored in silence."""
     metadata, specs = export.metadata, {graph.spec.name: graph.spec for graph in export.graphs}
-    pairs: list[tuple[str, Any, Any]] = [("batch_size", config.batch_size, metadata["batch_size"])]
+    batches = (each and ",".join(map(str, each)) for each in (config.batch_size, batch_sizes(metadata)))
+    pairs: list[tuple[str, Any, Any]] = [("batch_size", next(batches), next(batches))]
+    pairs.append(("kv_cache", config.kv_cache or None, "axis_after" in metadata))
     pairs.append(("components", config.components or None, list(specs)))
     pairs.append(("transforms", config.transforms or None, metadata.get("transforms", [])))
     for recipe, section in config.recipe_sections().items():
@@ -115,12 +117,17 @@ def same_model(export: Export, config: Config, capture: Callable[[Config], Captu
     """The model at hand, run as it was for the export. An export of another model, or of an older one, is refused."""
     specs, metadata = [graph.spec for graph in export.graphs], export.metadata
     precision = {"default": metadata["precision"]} | {each.name: each.precision for each in specs}
-    config = config.model_copy(update={"batch_size": metadata["batch_size"], "precision": precision})
+    config = config.model_copy(update={"batch_size": batch_sizes(metadata), "precision": precision})
     summary = (captured := capture(config)).summary
     exported = axis_ranges(metadata, [tensor for spec in specs for tensor in spec.inputs])
     ranges = {name: exported[name] for name in summary.sampled_axes if name in exported}
     if any(axis != summary.ranges[name] for name, axis in ranges.items()):
-        axes = {name: AxisConfig(**axis._asdict()) for name, axis in ranges.items()}
+        implied = {*metadata.get("axis_after", {}).values(), summary.has_dynamic_batch and BATCH}
+        axes = {
+            name: AxisConfig(min=axis.min, opt=axis.opt, max=axis.max, step=axis.step)
+            for name, axis in ranges.items()
+            if name not in implied
+        }
         captured = capture(config.model_copy(update={"axes": config.axes | axes}))
     stale = {
         "weights": metadata.get("model_digest") != captured.summary.weights_digest,

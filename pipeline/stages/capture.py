@@ -162,7 +162,7 @@ def capture_step(model: Model, config: Config, limits: Mapping[str, float]) -> S
         found = data_of(entry, _Found)
         return Captured(model, found.summary, found.imported, files_of(entry))
 
-    settings: dict[str, object] = {"axes": config.model_dump(include={"axes"}), "batch size": config.batch_size or 1}
+    settings: dict[str, object] = {"axes": config.model_dump(include={"axes"}), "batch size": config.batch}
     settings |= {"precision": config.precision, "limits": limits, "device": model.gpu}
     job = Job(
         functools.partial(_capture, model, config, limits),

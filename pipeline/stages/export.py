@@ -146,6 +146,7 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
 
 def _prove(captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mapping[str, float], folder: Path) -> None:
     from pipeline.export import probes
+    from pipeline.export.axes import around
     from pipeline.export.layout import Layout
     from pipeline.verify.divergence import locate_fault
     from pipeline.verify.proof import run_with_model_weights
@@ -158,7 +159,8 @@ def _prove(captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mappi
     samples = _samples(captured, whole_samples_file(spec.name) if has_whole else str(spec.samples))
     gate, usual = gate_of(spec, samples, limits), {axis: summary.ranges[axis].opt for axis in summary.sampled_axes}
     for probe in layout.probes:
-        sample = probes.sample_at(captured.model.load(), spec, probe.sizes, usual, summary.batch_size, samples[0])
+        others = around(summary.ranges, {axis: size for axis, size in probe.sizes.items() if axis in usual}, usual)
+        sample = probes.sample_at(captured.model.load(), spec, probe.sizes, others, summary.batch_size, samples[0])
         if sample and (fault := fault_in(spec, run, sample, gate)):
             raise probes.refusal(spec, probe, fault)
     try:

@@ -13,6 +13,7 @@ from pipeline.contract.metadata import (
     EXPORT_METADATA_SCHEMA_VERSION,
     METADATA_FILE,
     key_of_axis,
+    schema_of,
     validate_export_metadata,
 )
 from pipeline.stages.capture import Captured
@@ -53,13 +54,17 @@ def draft(captured: Captured, limits: Mapping[str, float], transforms: Sequence[
     metadata |= {key_of_axis(metadata, name): axis.opt for name, axis in ranges.items()}
     metadata["axis_ranges"] = {name: [axis.min, axis.max] for name, axis in ranges.items()}
     steps = {name: axis.step for name, axis in ranges.items() if axis.step > 1}
+    independent = [name for name, each in summary.components.items() if each.has_independent_rows]
     optional = {
         "axis_steps": steps,
+        "axis_after": {name: axis.after for name, axis in ranges.items() if axis.after},
+        "dynamic_batch": summary.has_dynamic_batch and {"independent_rows": independent},
         "verify": dict(limits),
         "model_source": dict(source.origin),
         "transforms": list(transforms),
     }
     metadata |= {key: value for key, value in optional.items() if value}
+    metadata["schema_version"] = schema_of(metadata)
     metadata["model_digest"] = summary.weights_digest
     metadata["definition_digest"] = captured.definition_digest
     metadata["exporter_digest"] = exporter_digest()

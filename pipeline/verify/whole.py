@@ -127,7 +127,8 @@ def verify_whole(
     cases = []
     for index, sizes in enumerate(plan):
         reference.seed_everything(seed, "whole", index)
-        cases.append((sizes, reference.draw(subject, metadata["batch_size"], sizes)))
+        inputs = reference.draw(subject, metadata["batch_size"], sizes)
+        cases.append((sizes, subject.stepwise(inputs) if subject.stepwise else inputs))
     calls, chosen = _Calls(subject, cases, seed), metadata.get("verify", {})
     narrowest = max((spec.precision for spec in components.values()), key=PRECISIONS.index)
 

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import safetensors.torch
 import torch
+from transformers import GPT2LMHeadModel
 
 from pipeline import load_bundle
 from pipeline.backends.protocol import LoadOptions
@@ -56,6 +57,16 @@ def test_its_config_builds_a_bundle_that_its_callers_can_use(release, tmp_path):
     enginesmith("build", release / "config.yaml", cwd=tmp_path).assert_ok()
     changes = compare_bundles(open_bundle(release / "engines"), open_bundle(tmp_path / "out"))
     assert [each for each in changes if each.breaking] == []
+
+
+def test_a_pack_of_schema_2_generates_with_its_cache():
+    model, ids = GPT2LMHeadModel.from_pretrained(FIXTURES / "schema-2/model"), torch.tensor([[3, 4], [5, 1]])
+    settings = {"max_new_tokens": 7, "min_new_tokens": 7, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(ids, **settings)
+    with load_bundle(FIXTURES / "schema-2/model.espack") as bundle, bundle.attach(model):
+        torch.testing.assert_close(model.generate(ids, **settings).logits, expected.logits)
+    replayed = replay_bundle(open_bundle(FIXTURES / "schema-2/model.espack"), LoadOptions())["model"]
+    assert {"batch": 2, "seq_len": 1, "past_len": 7} in [each["sizes"] for each in replayed["samples"]]
 
 
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="this is not a Git checkout")

@@ -55,6 +55,7 @@ def load(source: Source) -> Subject:
         wiring={"kind": "gr00t"},
         run=run,
         describe=describe,
+        static_batch=True,
         dimensions={"actions": labels},
     )
 

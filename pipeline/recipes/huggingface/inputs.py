@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import logging
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ _TOKENIZER_FILES = (
 )
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _AUDIO = ("input_features", "input_values")
+#: A model that generates takes by default as many tokens as it can, up to this.
+_GENERATED_TOKENS = 1024
 
 
 def sampler(model: Any, folders: Sequence[Path], seq2seq: bool, trust: bool) -> tuple[Sample, dict[str, Axis]]:
@@ -71,6 +74,8 @@ def sampler(model: Any, folders: Sequence[Path], seq2seq: bool, trust: bool) -> 
     if seq2seq:
         axes["decoder_seq_len"] = text_axis(model.config.get_text_config(decoder=True), 32, "max_target_positions")
         makers.append(lambda batch, sizes: {"decoder_input_ids": text.decoder_ids(batch, sizes["decoder_seq_len"])})
+    for name in axes.keys() & {"seq_len", "decoder_seq_len"} if model.can_generate() else ():
+        axes[name] = dataclasses.replace(axes[name], default_max=min(axes[name].max or 512, _GENERATED_TOKENS))
 
     def sample(batch_size: int, **sizes: int) -> dict[str, Any]:
         made = {name: value for make in makers for name, value in make(batch_size, sizes).items()}

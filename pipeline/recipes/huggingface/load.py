@@ -27,6 +27,16 @@ logger = logging.getLogger(__name__)
 
 
 def load(source: Source) -> Subject:
+    if not source.kv_cache:
+        return _subject(source)
+    if source.model.sample or source.config.components:
+        raise InputError("kv_cache makes its own samples and components.\nRemove model.sample and `components`.")
+    from pipeline.recipes.huggingface.cached_parts import with_kv_cache
+
+    return with_kv_cache(_subject(source))
+
+
+def _subject(source: Source) -> Subject:
     assert source.folder is not None
     transformers.utils.logging.disable_progress_bar()
     model, missing = _load_weights(source)

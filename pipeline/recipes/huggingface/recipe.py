@@ -8,7 +8,7 @@ from pipeline.recipes.source import Source
 
 __all__ = ["WIRINGS", "load", "locate"]
 
-WIRINGS = {kind: f"{__package__}.{kind}" for kind in ("causal", "seq2seq")}
+WIRINGS = {kind: f"{__package__}.{kind}" for kind in ("causal", "seq2seq", "cached")}
 
 
 def load(source: Source) -> Subject:

@@ -40,8 +40,17 @@ class Decoder(nn.Module):
 
 @contextlib.contextmanager
 def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
+    with without_kv_cache(model), encoded_first(model, wiring, calls["encoder"], calls["decoder"]):
+        yield
+
+
+@contextlib.contextmanager
+def encoded_first(model: Any, wiring: Mapping[str, Any], run_encoder: Call, run_decoder: Call) -> Iterator[None]:
+    """Divide the model's calls between stand-ins for its encoder and for a `Decoder`."""
     encoder = unwrapped(model.get_encoder())
+    # T5's encoder has the signature of its decoder.
     encoder_takes = {*inspect.signature(encoder.forward).parameters, model.main_input_name}
+    encoder_takes -= {"cache", "past_key_values", "use_cache"}
 
     def masked(arguments: dict[str, Any], like: torch.Tensor | None) -> dict[str, Any]:
         """`generate` passes no mask unless its caller did, and the graphs of a text model take one."""
@@ -50,7 +59,7 @@ def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> I
         return arguments | {"attention_mask": torch.ones(like.shape[:2], dtype=torch.int64, device=like.device)}
 
     def encode(arguments: dict[str, Any]) -> Any:
-        return calls["encoder"](masked(arguments, arguments.get("input_ids")))
+        return run_encoder(masked(arguments, arguments.get("input_ids")))
 
     def forward(arguments: dict[str, Any]) -> Any:
         encoded = arguments.pop("encoder_outputs", None)
@@ -60,11 +69,11 @@ def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> I
             encoded = encode(name_arguments(encoder, tuple(main), given))
         mask = {"attention_mask": given["attention_mask"]} if "attention_mask" in given else {}
         ids = {"decoder_input_ids": arguments.pop("decoder_input_ids", None)}
-        result = calls["decoder"]({**ids, "encoder_hidden_states": encoded[0], **masked(mask, encoded[0]), **arguments})
+        result = run_decoder({**ids, "encoder_hidden_states": encoded[0], **masked(mask, encoded[0]), **arguments})
         if "encoder_last_hidden_state" in {field.name for field in dataclasses.fields(result)}:
             result["encoder_last_hidden_state"] = encoded[0]
         return result
 
     # `generate` calls the encoder by itself, and then the model with the encoder's result.
-    with without_kv_cache(model), intercept(encoder, encode), intercept(model, forward):
+    with intercept(encoder, encode), intercept(model, forward):
         yield

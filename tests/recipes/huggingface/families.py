@@ -91,6 +91,6 @@ def save(family, folder, *, processed=False, seed=0):
     return folder
 
 
-def subject_in(folder, **model):
-    config = Config.model_validate({"model": {"path": str(folder), **model}})
+def subject_in(folder, kv_cache=False, **model):
+    config = Config.model_validate({"model": {"path": str(folder), **model}, "kv_cache": kv_cache})
     return load(locate(Source("huggingface", folder, config, folder)))
