@@ -9,10 +9,14 @@ from typing import Any
 
 
 class EnginesmithError(Exception):
-    """A failure whose message names the cause and the remedy."""
+    """A failure whose message names the cause and the remedy.
+
+    Attributes:
+        exit_code: The status with which the command line ends for it.
+        report: From `build`, the `Report` of the run that failed. Otherwise `None`.
+    """
 
     exit_code = 1
-    #: Set by `build`: the report of the run that failed.
     report: Any = None
 
 

@@ -41,12 +41,19 @@ _said: set[str] = set()
 
 
 def get_level() -> str:
-    """The level in force: `--log-level`, else `ENGINESMITH_LOG_LEVEL`, else `set_level()`, else `info`."""
+    """Return the level's name: from `--log-level`, else `ENGINESMITH_LOG_LEVEL`, else `set_level()`, else `info`."""
     return _chosen.get("flag") or _from_environment() or _chosen.get("call") or _DEFAULT
 
 
 def set_level(level: str) -> None:
-    """Set the level of every library, unless the environment or the command line has."""
+    """Set the level of every library. If the environment or the command line has set another, only warn.
+
+    Args:
+        level: A key of `LEVELS`, in any letter case.
+
+    Raises:
+        ValueError: There is no such level.
+    """
     _chosen["call"] = _known(level)
     _apply()
     if get_level() != _chosen["call"]:
@@ -55,7 +62,16 @@ def set_level(level: str) -> None:
 
 
 def once(key: str, message: str, level: str = "warning") -> None:
-    """Log a line, unless this process has already logged one under the same key."""
+    """Log a line, unless this process has already logged one under the same key.
+
+    Args:
+        key: Any text that stands for the line.
+        message: The line.
+        level: A key of `LEVELS`.
+
+    Raises:
+        ValueError: There is no such level.
+    """
     if key not in _said:
         _said.add(key)
         logger.log(LEVELS[_known(level)], message)

@@ -18,14 +18,29 @@ if TYPE_CHECKING:
 
 
 class Engine(Protocol):
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run on NumPy arrays or on torch tensors that have been checked. The outputs are the caller's to keep."""
+    """A loaded component, as `Backend.load` returns it."""
 
-    def close(self) -> None: ...
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run once.
+
+        Args:
+            inputs: By name, NumPy arrays or torch tensors whose dtypes and shapes have been checked.
+
+        Returns:
+            By name, arrays or tensors that are the caller's to keep.
+
+        Raises:
+            StageError: The engine failed.
+        """
+
+    def close(self) -> None:
+        """Free what the engine holds. It is not run again."""
 
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """How to load an engine. A backend ignores the options that mean nothing to it."""
+
     #: Run a graph as it is written, without the optimizer's rewrites. This is how graphs are verified.
     literal: bool = False
     #: Other engines run between this one's calls, so its threads must not keep the processor busy while they wait.
@@ -46,37 +61,62 @@ class Backend(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def for_build(cls, name: str, options: TensorRTConfig) -> Backend:
-        """The backend that builds on this machine, given its entry point's name and the config's `tensorrt` section.
+        """Return the backend that builds on this machine.
 
-        Raises `InputError` if it cannot build here.
+        Args:
+            name: That of its entry point.
+            options: The config's `tensorrt` section.
+
+        Raises:
+            InputError: It cannot build here.
         """
 
     @classmethod
     @abc.abstractmethod
     def for_target(cls, target: Target) -> Backend:
-        """The backend that loads a bundle, given the target in its manifest."""
+        """Return the backend that loads a bundle whose manifest has this `target`."""
 
     @abc.abstractmethod
     def file_name(self, component: ComponentSpec) -> str:
-        """The main file that `build` writes."""
+        """Return the name of the main file that `build` writes for a `component`."""
 
     @abc.abstractmethod
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
-        """Write a component's files into a folder. `graph` holds its ONNX file and that file's side files, by name."""
+        """Write a component's engine.
+
+        Args:
+            component: Its name, precision, inputs and outputs.
+            graph: By name, its ONNX file, which is `component.onnx`, and that file's side files.
+            profile: Each input's least, usual and greatest shape.
+            folder: An empty one. All that is written there goes into the bundle.
+
+        Raises:
+            StageError: The engine cannot be built.
+        """
 
     @abc.abstractmethod
     def load(self, component: ComponentSpec, file: str, spans: Mapping[str, Span], options: LoadOptions) -> Engine:
-        """Load the main `file`. `spans` says where each file lies, by name: in a pack, it is part of a larger one."""
+        """Return a component's engine, ready to run.
+
+        Args:
+            component: Its name, precision, inputs and outputs.
+            file: The name of its main file.
+            spans: By name, where each file lies. In a pack, it is part of a larger one.
+            options: Those of `load_bundle`, and whether other engines take turns with this one.
+
+        Raises:
+            StageError: The engine cannot be loaded here.
+        """
 
     def fingerprint(self) -> Mapping[str, Any]:
-        """All that a result depends on besides its graph, profile and target, under labels that say what changed."""
+        """Return all that a result depends on besides graph, profile and target, under labels that say what changed."""
         return {}
 
     def assert_supports(self, component: ComponentSpec, graph: Path | None = None) -> None:  # noqa: B027 (a default)
-        """Raise `InputError` for what the target is known to lack. Before the export, there is no `graph` yet."""
+        """Raise `InputError` for what `component` needs and the target lacks. Before the export, `graph` is `None`."""
 
     def why_cannot_run(self) -> str | None:
-        """Why the results cannot be executed on this machine; `None` if they can."""
+        """Return why the results cannot be executed on this machine; `None` if they can."""
         return None
 
     @property

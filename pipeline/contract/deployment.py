@@ -19,7 +19,19 @@ BINDING_KEYS = ("batch_size", "action_horizon", "vit_grid_thw", "embodiment_tag"
 def assert_engine_matches_policy(
     policy: Any, engine_path: str | os.PathLike[str], *, source: str = "engine setup"
 ) -> dict[str, Any] | None:
-    """Hold the engines' action horizon against the policy's, and return their metadata."""
+    """Hold the engines' action horizon against the policy's.
+
+    Args:
+        policy: A GR00T policy, whose `model.action_head` has the horizon.
+        engine_path: The engines' folder, or a file in it.
+        source: A label that starts each message.
+
+    Returns:
+        The engines' metadata; `None`, with a warning, if they have none.
+
+    Raises:
+        ValueError: The horizons differ, or the metadata contradicts itself.
+    """
     metadata = load_export_metadata(engine_path)
     if metadata is None:
         logger.warning(
@@ -63,7 +75,17 @@ def assert_engine_bundle_present(
     mode: str = "n17_full_pipeline",
     source: str = "engine setup",
 ) -> None:
-    """Raise `FileNotFoundError` unless the folder holds every required file."""
+    """Check that a folder holds the engines that a deployment needs.
+
+    Args:
+        engine_path: The engines' folder.
+        required_files: The names to look for in it.
+        mode: The deployment's mode. The message names the `--export-mode` that builds it.
+        source: A label that starts the message.
+
+    Raises:
+        FileNotFoundError: The folder or a file is missing.
+    """
     folder = Path(engine_path)
     export_mode = mode if mode in ("action_head", "dit_only") else "full_pipeline"
     remedy = (
@@ -81,7 +103,19 @@ def assert_engine_bundle_present(
 def resolve_batch_size(
     engine_path: str | os.PathLike[str], requested: int | None = None, *, source: str = "engine setup"
 ) -> int:
-    """The batch size to run with. The batch is static, so a request for another one is refused."""
+    """Choose the batch size to run with. The batch is static.
+
+    Args:
+        engine_path: The engines' folder, or a file in it.
+        requested: The size that the caller wants, if any.
+        source: A label that starts the message.
+
+    Returns:
+        The built size. Where no metadata gives that, `requested` or else 1.
+
+    Raises:
+        ValueError: Another size than the built one is requested.
+    """
     return resolve_batch(
         load_export_metadata(engine_path) or {}, requested, source=source, place=os.fspath(engine_path)
     )
@@ -108,7 +142,16 @@ def resolve_batch(metadata: Mapping[str, Any], requested: int | None, *, source:
 
 
 def assert_grid_thw_matches(baked_grid: Any, runtime_grid_thw: Any, *, source: str = "ViT TRT forward") -> None:
-    """Raise `ValueError` unless every image's `[t, h, w]` grid is one that the vision engine was built for."""
+    """Check that the images have a size that the vision engine was built for.
+
+    Args:
+        baked_grid: The metadata's `vit_grid_thw`, as `[t, h, w]` rows. With `None`, all passes.
+        runtime_grid_thw: The images' rows, as a list, an array or a tensor.
+        source: A label that starts the message.
+
+    Raises:
+        ValueError: A row is not among the baked ones.
+    """
     if baked_grid is None:
         return
     baked, seen = _rows(baked_grid), _rows(runtime_grid_thw)
@@ -120,7 +163,16 @@ def assert_grid_thw_matches(baked_grid: Any, runtime_grid_thw: Any, *, source: s
 
 
 def assert_exec_horizon_within_model(*, exec_horizon: int, model_action_horizon: int, source: str = "policy") -> None:
-    """Raise `ValueError` unless a chunk holds as many actions as are to be executed."""
+    """Check that a chunk holds as many actions as are to be executed.
+
+    Args:
+        exec_horizon: How many actions of each chunk are executed.
+        model_action_horizon: How many a chunk holds.
+        source: A label that starts the message.
+
+    Raises:
+        ValueError: Unless `1 <= exec_horizon <= model_action_horizon`.
+    """
     if not 1 <= exec_horizon <= model_action_horizon:
         raise ValueError(
             f"{source}: --execution-horizon={exec_horizon} does not fit the model's "

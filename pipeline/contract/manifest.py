@@ -24,7 +24,13 @@ LEVELS = {
 
 @dataclass(frozen=True)
 class Target:
-    """What the engines were built with, and so where they load."""
+    """What the engines were built with, and so where they load.
+
+    Attributes:
+        backend: The name of the backend's entry point.
+        version: That of its library.
+        gpus: The architectures that the engines run on, such as `sm90`. Empty for the CPU.
+    """
 
     backend: str
     version: str

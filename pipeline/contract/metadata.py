@@ -80,7 +80,16 @@ def key_of_axis(metadata: Mapping[str, Any], axis: str) -> str:
 def validate_export_metadata(
     metadata: Mapping[str, Any], *, source: str = "export metadata", engine_path: str | os.PathLike[str] = ""
 ) -> None:
-    """Raise `ValueError` unless the metadata has a known version and a sound value for every required key."""
+    """Check that metadata has a known version and a sound value for every required key.
+
+    Args:
+        metadata: The contents of `export_metadata.json`.
+        source: A label that starts the message.
+        engine_path: Where it was read, for the message.
+
+    Raises:
+        ValueError: It has not.
+    """
     subject = f"{source}: {METADATA_FILE}" + (f" for {os.fspath(engine_path)}" if engine_path else "")
     remedy = "Export the model again with `enginesmith build`."
     version = metadata.get("schema_version") if isinstance(metadata, Mapping) else None
@@ -98,7 +107,14 @@ def validate_export_metadata(
 
 
 def load_export_metadata(engine_path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    """The metadata beside the engines, else that of a sibling `onnx/`; `None` if absent or unreadable."""
+    """Read the metadata beside some engines, or else that of a sibling `onnx/`, without validating it.
+
+    Args:
+        engine_path: The engines' folder, or a file in it.
+
+    Returns:
+        The metadata; `None` if it is absent, or with a warning if it is unreadable.
+    """
     folder = Path(engine_path)
     if folder.is_file() or (folder.suffix.lower() == ".engine" and not folder.is_dir()):
         folder = folder.parent

@@ -12,7 +12,13 @@ DTYPE_OF_PRECISION = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A name, a dtype and a shape. In the shape, a number is a static size and a string names an axis."""
+    """A tensor that a component takes or gives.
+
+    Attributes:
+        name: Its name in the graph.
+        dtype: Such as `"float32"` or `"bfloat16"`.
+        shape: A number is a static size, and a string names an axis.
+    """
 
     name: str
     dtype: str

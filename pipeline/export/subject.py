@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Axis:
-    """A size that `sample` takes: its usual value, and the least, the most and the step that the model supports."""
+    """A size that `sample` takes.
+
+    Attributes:
+        opt: Its usual value.
+        min, max: The least and the most that the model supports, where it has such limits.
+    """
 
     opt: int
     min: int | None = None
@@ -51,12 +56,20 @@ class Part:
 
 @dataclass(frozen=True)
 class Subject:
+    """What a recipe's `load` returns: a loaded model, how to call it, and its components.
+
+    Raises:
+        InputError: It has `parts` without a `wiring` that has a `kind`, or the reverse.
+    """
+
     model: nn.Module
     #: `sample(batch_size, **axes)` gives the model's keyword inputs. The random generators are seeded before each call.
     sample: Callable[..., Mapping[str, Any]]
+    #: By the names under which `sample` takes them.
     axes: Mapping[str, Axis] = field(default_factory=dict)
     #: Submodule paths. By default, the whole model is one component named "model".
     components: Sequence[str] = ()
+    #: Unless the config sets another.
     precision: str = "fp32"
 
     #: By name, components that are not plain submodules. They come with a `wiring`, and replace `components`.

@@ -22,11 +22,23 @@ from pipeline.export.frames import blame
 
 
 class Transform(Protocol):
+    """What an entry point of `enginesmith.transforms` names. If it raises, the export fails with `StageError`."""
+
     def apply(self, graph: ir.Model, component: ComponentSpec) -> ir.Model:
-        """Return the new graph, with the same inputs and outputs. It may be the given one, edited."""
+        """Return the new graph, with the same inputs and outputs. It may be the given one, edited.
+
+        Args:
+            graph: Its weights are read on demand.
+            component: Its name, precision, inputs and outputs.
+        """
 
     def reference(self, module: nn.Module, component: ComponentSpec) -> contextlib.AbstractContextManager[object]:
-        """A context in which the module computes what the new graph should. Leave it out if that is as before."""
+        """Return a context in which PyTorch computes what the new graph should. Leave it out if that is as before.
+
+        Args:
+            module: The component in PyTorch. After the context, it must be as it was.
+            component: Its name, precision, inputs and outputs.
+        """
 
 
 def transform(names: Sequence[str], spec: ComponentSpec, source: Path, folder: Path) -> None:

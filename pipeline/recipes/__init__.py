@@ -1,7 +1,11 @@
 """Recipes say what a model is: where its files are, how it loads, and how it is called. They know no backend.
 
-A package adds one through the entry point group `enginesmith.recipes`. That names `load`, a function from a `Source`
-to a `Subject`, or a module that has it, and perhaps `recognizes`, `locate`, `MODELS` and `WIRINGS`.
+A package adds one through the entry point group `enginesmith.recipes`. That names `load`, or a module with:
+
+- `load(source)`, which returns the `Subject`. Whatever it raises fails the build, by default as an `InputError`.
+- Optionally `recognizes(folder)`, which returns whether the folder holds such a model.
+- Optionally `locate(source)`, which returns the `Source` with its `files`, or raises `InputError`.
+- Optionally `MODELS`, the values of `model.path` that need no folder, and `WIRINGS`, a module's name for each kind.
 """
 
 from pipeline.export.subject import Axis, Part, Subject

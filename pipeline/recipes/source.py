@@ -12,6 +12,8 @@ from pipeline.config import Config, ModelConfig
 
 @dataclass(frozen=True)
 class Source:
+    """What a recipe's `locate` and `load` get: the `recipe`'s name, and where its model comes from."""
+
     recipe: str
     #: The folder that `model.path` names; for a hub id, its download.
     folder: Path | None

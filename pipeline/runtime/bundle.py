@@ -20,7 +20,10 @@ from pipeline.runtime.contents import open_contents, unchanged
 
 
 class Bundle(Mapping[str, LoadedComponent]):
-    """The loaded components by name. Close it, or use it in a `with` block, to free the engines."""
+    """The loaded components by name, from `load_bundle`. An unknown name raises `KeyError`.
+
+    Close it, or use it in a `with` block, to free the engines.
+    """
 
     def __init__(self, contents: Contents, backend: Backend, files: Mapping[str, str], options: LoadOptions) -> None:
         self._contents = contents
@@ -45,13 +48,25 @@ class Bundle(Mapping[str, LoadedComponent]):
         return self._contents.manifest.verification if self._contents.manifest else "none"
 
     def attach(self, model: Any) -> contextlib.AbstractContextManager[None]:
-        """Within the `with` block, the model's own forward runs the engines in place of its components."""
+        """Make a model's own forward run the engines in place of its components.
+
+        Args:
+            model: The model that the bundle was built from. Other weights get a warning.
+
+        Returns:
+            A context manager. After its block, the model is as it was.
+
+        Raises:
+            InputError: On entry, the model lacks a component, or the bundle's wiring is absent or not installed.
+                Within the block, a call does not fit its engine.
+        """
         from pipeline.runtime.attach import attached
 
         runs = {name: component.run for name, component in self.items()}
         return attached(model, self._contents.metadata, self._contents.components, runs)
 
     def close(self) -> None:
+        """Free the engines. After that, `run` raises `InputError`."""
         for component in self._components.values():
             component._close()
 
@@ -80,11 +95,21 @@ def load_bundle(
     runtime_cache: str | os.PathLike[str] | None = None,
     allow_host_code: bool = False,
 ) -> Bundle:
-    """Check a bundle, a folder or a pack, and load its engines. Given an `onnx/` folder, load its graphs on the CPU.
+    """Check a bundle and load its engines. The options change nothing on the CPU.
 
-    `cuda_graphs` replays a component's kernels as one graph while its shapes stay the same. `runtime_cache` is a
-    folder in which TensorRT-RTX keeps compiled kernels between starts. A version-compatible engine carries machine
-    code, and loads only with `allow_host_code`. None of them changes anything on the CPU.
+    Args:
+        path: A bundle, the output folder that holds one, or a pack. An `onnx/` folder's graphs load on the CPU.
+        cuda_graphs: Replay a component's kernels as one graph while its shapes stay the same.
+        runtime_cache: A folder in which TensorRT-RTX keeps compiled kernels between starts.
+        allow_host_code: Load version-compatible engines, which carry machine code.
+
+    Returns:
+        The components by name.
+
+    Raises:
+        InputError: The path does not exist or holds several bundles, or the backend is not installed.
+        BundleError: A file is missing or damaged, or changed while it was loading.
+        StageError: The engines cannot run on this machine.
     """
     folder = None if runtime_cache is None else Path(runtime_cache).expanduser().absolute()
     options = LoadOptions(cuda_graphs=cuda_graphs, runtime_cache=folder, allow_host_code=allow_host_code)

@@ -21,7 +21,12 @@ from pipeline.runtime.streams import (
 
 
 class LoadedComponent:
-    """An engine behind its typed streams."""
+    """An engine behind its typed streams.
+
+    Attributes:
+        name: The component's name.
+        inputs, outputs: Its streams, by position or by name.
+    """
 
     def __init__(self, spec: ComponentSpec, metadata: Mapping[str, Any], engine: Engine) -> None:
         self.name = spec.name
@@ -33,7 +38,18 @@ class LoadedComponent:
         self._engine: Engine | None = engine
 
     def run(self, inputs: Mapping[Any, Any]) -> dict[str, Any]:
-        """Run on NumPy arrays or torch tensors, keyed by name or by stream. The outputs are of the same kind."""
+        """Run the engine once.
+
+        Args:
+            inputs: NumPy arrays or torch tensors, by name or by stream. They are never cast.
+
+        Returns:
+            The outputs by name: tensors if any input is one, else arrays.
+
+        Raises:
+            InputError: A name, dtype or shape does not fit, or the bundle is closed.
+            StageError: The engine failed.
+        """
         if (engine := self._engine) is None:
             raise InputError(f"{self.name} cannot run, because its bundle is closed. Load the bundle again.")
         if not isinstance(inputs, Mapping):

@@ -35,14 +35,17 @@ class Stream:
 
     @property
     def dtype(self) -> str:
+        """Such as `"float32"`."""
         return self._spec.dtype
 
     @property
     def shape(self) -> tuple[int | str, ...]:
+        """A number is a static size, and a string names an axis."""
         return self._spec.shape
 
     @property
     def spec(self) -> TensorSpec:
+        """The name, the dtype and the shape as one value."""
         return self._spec
 
     def __eq__(self, other: object) -> bool:
@@ -58,13 +61,13 @@ class Stream:
 
 
 class HostToDeviceStream(Stream):
-    """An input of a component."""
+    """An input of a component, from `bundle[name].inputs`. Making one by hand raises `TypeError`."""
 
     __slots__ = ()
 
 
 class DeviceToHostStream(Stream):
-    """An output of a component."""
+    """An output of a component, from `bundle[name].outputs`. Making one by hand raises `TypeError`."""
 
     __slots__ = ()
 

@@ -79,10 +79,11 @@ def direct() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def intercept(module: nn.Module, call: Call) -> Iterator[None]:
-    """Within the `with` block, send `module(...)` and `module.forward(...)` to `call`, and give what that returns.
+    """Within the `with` block, send `module(...)` and `module.forward(...)` to `call`.
 
-    `call` gets one dict: the arguments by name, but for those that equal their default. The module's hooks count as
-    part of the module, and do not run.
+    Args:
+        module: Its hooks count as part of it, and do not run.
+        call: Gets one dict of the arguments that differ from their defaults, and returns what the module would.
     """
 
     def stand_in(_: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,9 +95,17 @@ def intercept(module: nn.Module, call: Call) -> Iterator[None]:
 
 @contextlib.contextmanager
 def redirected(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Send a method's calls to `function`, with the method that it replaces as the first argument.
+    """Within the `with` block, send a method's calls to a function.
 
     Where several threads redirect one method, each gets its own function. Any other thread gets the latest.
+
+    Args:
+        owner: The object whose method it is.
+        name: The method's name.
+        function: Gets the method that it replaces, and then the call's arguments.
+
+    Raises:
+        AttributeError: The owner has no such method.
     """
     key, method = f"{id(owner)}.{name}", getattr(owner, name)
     original = getattr(method, "_before_redirection", method)

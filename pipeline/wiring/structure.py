@@ -3,8 +3,8 @@
 A template is data. Rebuilding from one imports nothing and unpickles nothing: it finds a class only among those
 that the program has loaded, and only a dataclass, a named tuple, a dict or an enum.
 
-torch's pytree cannot do this: it stops at every unregistered class, such as a user's own dataclass,
-and reading its stored form imports the modules that it names.
+torch's pytree cannot do this: bundles store these templates, it stops at every unregistered class, such as a user's
+own dataclass, and reading its stored form imports the modules that it names.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ _SIDE = 128
 
 
 def policy(seed: int = 0) -> nn.Module:
-    """The policy that `--model demo` builds with that `seed`. Call its `get_action` with an `observation`."""
+    """Return the policy that `--model demo` builds with that `seed`. Call its `get_action` with an `observation`."""
     with torch.random.fork_rng(devices=[]):
         made = model.Policy().eval()
     generator = torch.Generator().manual_seed(seed)
@@ -42,7 +42,17 @@ def observation(
     image_size: Sequence[int] = DEMO.image_size,
     seed: int = 0,
 ) -> dict[str, Tensor]:
-    """A batch with one row for each instruction, and made-up images and states."""
+    """Make up a batch of images and states.
+
+    Args:
+        instructions: One for each row.
+        cameras: How many images a row has.
+        image_size: Their height and width.
+        seed: Decides the images and the states.
+
+    Returns:
+        What the policy's `get_action` takes.
+    """
     texts = [instructions] if isinstance(instructions, str) else instructions
     scenes = made_up(with_cameras(DEMO, cameras).cameras, image_size, sum(DEMO.state.values()), seed)
     rows = [_encode(replace(scenes[index % len(scenes)], instruction=text)) for index, text in enumerate(texts)]
