@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -13,18 +14,19 @@ from pipeline.store.cache import Entry
 from pipeline.store.output import Stored
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
-class Step(Generic[T]):
-    """A node of the graph, which gives a `T`."""
+class Step(Generic[T_co]):
+    """A node of the graph, which gives a value."""
 
     name: str
     #: `None` for a step of the whole model.
     component: str | None
     #: Given the values of `needs`, says what there is to do. It runs in the command's own process, so it must be quick.
-    prepare: Callable[[Values], Job[T] | Action[T] | Done[T]]
-    needs: Sequence[Step[Any]] = ()
+    prepare: Callable[[Values], Job[T_co] | Action[T_co] | Done[T_co]]
+    needs: Sequence[Step[object]] = ()
     #: The stage that it serves, if it is no stage itself. `--force` goes by that. Reports do not list it: its time, and
     #: its failure, count towards the step of that stage and component that needs it.
     part_of: str | None = None
@@ -60,13 +62,13 @@ class Demands:
 
 
 @dataclass(frozen=True)
-class Job(Generic[T]):
+class Job(Generic[T_co]):
     """Work for another process, perhaps on another machine."""
 
     #: Writes files into the folder that it is given, and returns plain data or a dataclass. It must be picklable.
-    action: Callable[..., object]
+    action: Callable[[Path], object]
     #: Makes the step's value of those files and that data, whether they are new or come from the cache.
-    result: Callable[[Entry], T]
+    result: Callable[[Entry], T_co]
     #: All that the result depends on, as JSON, under labels that read well before "changed". Without, it is not cached.
     inputs: Mapping[str, object] | None = None
     #: Why it runs, if it is not cached.
@@ -83,27 +85,29 @@ class Job(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Action(Generic[T]):
+class Action(Generic[T_co]):
     """Work for the command's own process."""
 
-    run: Callable[[], T]
+    run: Callable[[], T_co]
     reason: str = ""
     #: What a dry run takes in its place. Without, a dry run stops here.
-    dry: Done[T] | None = None
+    dry: Done[T_co] | None = None
 
 
 @dataclass(frozen=True)
-class Done(Generic[T]):
+class Done(Generic[T_co]):
     """A value that takes no work."""
 
-    value: T
+    value: T_co
     reason: str = ""
     status: str = "cached"
     #: What `--force` does in its place.
-    forced: Job[T] | Action[T] | None = None
+    forced: Job[T_co] | Action[T_co] | None = None
 
 
-def derived(name: str, component: str | None, make: Callable[[Values], T], needs: Sequence[Step[Any]] = ()) -> Step[T]:
+def derived(
+    name: str, component: str | None, make: Callable[[Values], T], needs: Sequence[Step[object]] = ()
+) -> Step[T]:
     """A step whose value follows from those of others, with no effect. A dry run makes it too."""
     return Step(name, component, lambda values: Done(make(values)), needs, silent=True)
 

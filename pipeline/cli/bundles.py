@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
 from pipeline.cli import tables, terminal
@@ -17,7 +15,7 @@ _host_code = click.option(
 )
 
 
-def outcome(contents: Contents) -> dict[str, Any]:
+def outcome(contents: Contents) -> dict[str, object]:
     """What `--json` says of any bundle that has passed its checks."""
     manifest = contents.manifest
     return {
@@ -74,8 +72,8 @@ def bench(bundle: str, iterations: int, warmup: int, cuda_graphs: bool, allow_ho
 
     contents = open_contents(bundle)
     options = LoadOptions(cuda_graphs=cuda_graphs, allow_host_code=allow_host_code)
-    facts = latency.bench(contents, options, iterations, warmup)
-    terminal.show(as_json, outcome(contents) | facts, lambda: latency_lines(facts))
+    latencies = latency.bench(contents, options, iterations, warmup)
+    terminal.show(as_json, outcome(contents) | latencies, lambda: latency_lines(latencies))
 
 
 @click.command()
@@ -92,7 +90,7 @@ def inspect(bundle: str, as_json: bool) -> None:
 def _description(contents: Contents) -> list[str]:
     manifest, metadata = contents.manifest, contents.metadata
     assert manifest is not None
-    provenance: dict[str, Any] = {
+    provenance: dict[str, object] = {
         "backend": manifest.target,
         "recipe": recipe_of(metadata),
         "model": " ".join(map(str, metadata.get("model_source", {}).values())),
@@ -105,7 +103,7 @@ def _description(contents: Contents) -> list[str]:
         *tables.table([(key, str(value)) for key, value in provenance.items() if value], "  "),
     ]
     for name, built in manifest.components.items():
-        size = sum(record.size for file, record in manifest.files.items() if file.startswith(built.file))
+        size = tables.size(manifest.size_of(name))
         error = f", relative error {built.comparison['relative_error']:.1e}" if built.comparison else ""
         rows = [("in", str(tensor)) for tensor in built.inputs] + [("out", str(tensor)) for tensor in built.outputs]
         rows += [
@@ -116,5 +114,5 @@ def _description(contents: Contents) -> list[str]:
             )
             for axis, each in axis_ranges(metadata, built.inputs).items()
         ]
-        lines += ["", f"{name}: {built.file}, {built.precision}, {tables.size(size)}{error}", *tables.table(rows, "  ")]
+        lines += ["", f"{name}: {built.file}, {built.precision}, {size}{error}", *tables.table(rows, "  ")]
     return [*lines, *tables.dimension_lines(manifest), "", *tables.verification_lines(manifest)]

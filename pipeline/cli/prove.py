@@ -99,11 +99,12 @@ def _run(backend: Backend, folder: Path) -> str:
 
 def _time(backend: Backend, folder: Path) -> str:
     arguments = (*_build_arguments(backend), "--steps", "all", "--set", "benchmark.compile=false")
-    facts = _enginesmith(folder, *arguments)["benchmark"]
-    engine, eager = (facts["whole_model"][kind] for kind in ("engine", "eager"))
+    latencies = _enginesmith(folder, *arguments)["benchmark"]
+    engine, eager = (latencies["whole_model"][kind] for kind in ("engine", "eager"))
     if reason := engine.get("reason") or eager.get("reason"):
         raise _Failed(reason, 1)
-    return f"a chunk takes {engine['median_ms']:.1f} ms on {facts['device']}; in PyTorch, {eager['median_ms']:.1f} ms"
+    device = latencies["device"]
+    return f"a chunk takes {engine['median_ms']:.1f} ms on {device}; in PyTorch, {eager['median_ms']:.1f} ms"
 
 
 def _graphs(backend: Backend, folder: Path) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -16,7 +15,7 @@ from pipeline.runtime.contents import locate, open_bundle
 
 
 def _output(metavar: str, text: str) -> Callable[[terminal.Command], terminal.Command]:
-    def parse(_context: Any, _parameter: Any, value: str) -> Path:
+    def parse(_context: click.Context, _parameter: click.Parameter, value: str) -> Path:
         if not value.strip():
             raise click.BadParameter("it is empty")
         return Path(value).expanduser()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,11 @@ def pretrained_names(args: Mapping[str, Any], config: Mapping[str, Any]) -> list
     return [f"{path.stem}{variant}{path.suffix}" for path in map(Path, safe + pickled)]
 
 
+def first_present(folder: Path, names: Sequence[str]) -> Path | None:
+    """A broken link counts, so that it is reported."""
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return parse_json(read_limited(path))
@@ -64,10 +70,8 @@ def is_safetensors(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> Path:
-    found = [
-        folder / name for name in pretrained_names({}, {}) if (folder / name).is_symlink() or (folder / name).exists()
-    ][:1]
-    found = found or sorted(folder.glob("*.index.json")) or sorted(folder.glob("*.safetensors"))
+    usual = first_present(folder, pretrained_names({}, {}))
+    found = [usual] if usual else sorted(folder.glob("*.index.json")) or sorted(folder.glob("*.safetensors"))
     if len(found) == 1 and "-of-" not in found[0].name:
         return found[0]
     if any("-of-" in path.name for path in found):

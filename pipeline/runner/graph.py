@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pipeline.config.schema import BenchmarkConfig
 from pipeline.contract.manifest import Manifest
@@ -41,7 +40,7 @@ class Plan:
 @dataclass(frozen=True)
 class Steps:
     #: In the order in which they are reported.
-    all: list[Step[Any]]
+    all: list[Step[object]]
     #: The manifest, once its bundle is in place.
     published: Step[Manifest | None]
     latencies: Step[benchmark.Latencies] | None
@@ -56,7 +55,7 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         metadata, specs = stamp.draft(captured, plan.limits, plan.transforms), captured.specs
     supported = build.support_step(specs, backend if "build" in wanted else None)
 
-    parts: list[Step[Any]] = []
+    parts: list[Step[object]] = []
     graphs: list[Step[Graph]] = []
     for index, spec in enumerate(specs):
         if adopted:
@@ -88,7 +87,7 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
     latencies = None
     if backend and "benchmark" in wanted:
         latencies = benchmark.benchmark_step(graphs, engines, backend, captured, metadata, plan.benchmark, published)
-    steps: list[Step[Any]] = [
+    steps: list[Step[object]] = [
         supported,
         *parts,
         *graphs,

@@ -53,15 +53,15 @@ class Scheduler:
     #: Stands before each line of the log.
     prefix: str = ""
     #: Each step that it was given, with its value or its failure.
-    _futures: dict[Step[Any], Future[Any]] = field(default_factory=dict)
-    _reports: dict[Step[Any], StepReport] = field(default_factory=dict)
+    _futures: dict[Step[object], Future[Any]] = field(default_factory=dict)
+    _reports: dict[Step[object], StepReport] = field(default_factory=dict)
 
-    def run(self, steps: Sequence[Step[Any]]) -> None:
+    def run(self, steps: Sequence[Step[object]]) -> None:
         """Run each step once its needs are met, and raise the failure of the first that has one.
 
         A failure stops only the steps that depend on it, so the work of the others is in the cache for the next run.
         """
-        futures: dict[Step[Any], Future[Any]] = {step: Future() for step in steps}
+        futures: dict[Step[object], Future[Any]] = {step: Future() for step in steps}
         self._futures |= futures
         for step in steps:
             self.session.progress.expect(self._title(step), is_component=step.component is not None)
@@ -89,7 +89,7 @@ class Scheduler:
             if not step.silent and (step in self._reports or not step.part_of)
         ]
 
-    def _run_step(self, step: Step[Any]) -> None:
+    def _run_step(self, step: Step[object]) -> None:
         try:
             failures = [failure for need in step.needs if (failure := self._futures[need].exception())]
             if stopped := next((part for part in self._parts(step) if part.status in ("failed", "skipped")), None):
@@ -108,7 +108,7 @@ class Scheduler:
         parts = (need for need in step.needs if (need.part_of, need.component) == (step.name, step.component))
         return [self._reports[part] for part in parts if part in self._reports]
 
-    def _evaluate(self, step: Step[T], values: Mapping[Step[Any], Any]) -> T:
+    def _evaluate(self, step: Step[T], values: Mapping[Step[object], Any]) -> T:
         try:
             work, stage = step.prepare(values.__getitem__), step.part_of or step.name
         except EnginesmithError as refusal:

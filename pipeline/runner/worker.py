@@ -131,7 +131,7 @@ def _work(folder: Path, *, preloaded: bool) -> NoReturn:
     try:
         for call in () if preloaded else pickle.loads((folder / "preloads").read_bytes())[:1]:
             pickle.loads(call)()
-        action: Callable[[], Any] = pickle.loads((folder / "task").read_bytes())
+        action: Callable[[], object] = pickle.loads((folder / "task").read_bytes())
         result = json.dumps({"data": TypeAdapter(Any).dump_python(action(), mode="json")})
     except BaseException as error:  # noqa: BLE001 (the parent raises it again)
         result = _describe(error)

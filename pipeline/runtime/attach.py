@@ -33,7 +33,7 @@ _attaching = threading.Lock()
 
 @contextlib.contextmanager
 def attached(
-    model: Any, metadata: Mapping[str, Any], components: Mapping[str, ComponentSpec], runs: Mapping[str, Run]
+    model: object, metadata: Mapping[str, Any], components: Mapping[str, ComponentSpec], runs: Mapping[str, Run]
 ) -> Iterator[None]:
     if "wiring" not in metadata:
         raise InputError(
@@ -100,7 +100,7 @@ def _as_float(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     return arrays.cast(tensor, dtype) if tensor.is_floating_point() and arrays.is_float(dtype) else tensor
 
 
-def _is_neutral(module: nn.Module, name: str, value: Any) -> bool:
+def _is_neutral(module: nn.Module, name: str, value: object) -> bool:
     """Whether passing an argument does the same as leaving it out. Outside transformers, only its default does."""
     parameter = inspect.signature(module.forward).parameters.get(name)
     if parameter is not None and value is parameter.default:
@@ -111,7 +111,7 @@ def _is_neutral(module: nn.Module, name: str, value: Any) -> bool:
 
 
 def _assert_same_call(
-    component: str, recorded: Mapping[str, Any], given: Mapping[str, Any], is_neutral: Callable[[str, Any], bool]
+    component: str, recorded: Mapping[str, Any], given: Mapping[str, Any], is_neutral: Callable[[str, object], bool]
 ) -> None:
     """A Python argument is baked into the graph, so another value must not pass unnoticed."""
     for name in {**recorded, **given}:

@@ -47,7 +47,7 @@ class Bundle(Mapping[str, LoadedComponent]):
         """`none`, `graph` or `engine`. An `onnx/` folder records no verification."""
         return self._contents.manifest.verification if self._contents.manifest else "none"
 
-    def attach(self, model: Any) -> contextlib.AbstractContextManager[None]:
+    def attach(self, model: object) -> contextlib.AbstractContextManager[None]:
         """Make a model's own forward run the engines in place of its components.
 
         Args:
@@ -107,9 +107,9 @@ def load_bundle(
         The components by name.
 
     Raises:
-        InputError: The path does not exist or holds several bundles, or the backend is not installed.
+        InputError: The path does not exist or holds several bundles, or the engines need `allow_host_code`.
         BundleError: A file is missing or damaged, or changed while it was loading.
-        StageError: The engines cannot run on this machine.
+        StageError: The engines cannot run on this machine, or their backend is not installed.
     """
     folder = None if runtime_cache is None else Path(runtime_cache).expanduser().absolute()
     options = LoadOptions(cuda_graphs=cuda_graphs, runtime_cache=folder, allow_host_code=allow_host_code)

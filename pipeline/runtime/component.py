@@ -61,7 +61,7 @@ class LoadedComponent:
             raise InputError(f"{self.name} was given an input twice, by its name and by its stream.")
         if missing := [name for name in self._tensors if name not in named]:
             raise InputError(f"{self.name} takes {', '.join(self._tensors)}, but {', '.join(missing)} is missing.")
-        sizes: dict[str, Any] = {}
+        sizes: dict[str, tuple[int, str]] = {}
         for name, spec in self._tensors.items():
             check_transfer(self.name, spec, named[name], self._ranges, self._batch, sizes)
         if axis := overfull(self._ranges, {name: size for name, (size, _) in sizes.items()}):

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.contract.bundle import Contents
 from pipeline.contract.deployment import BINDING_KEYS
@@ -43,12 +42,12 @@ def compare_bundles(old: Contents, new: Contents) -> list[Change]:
     return sorted(changes, key=lambda change: not change.breaking)
 
 
-def _differ(kind: str, what: str, old: Any, new: Any, breaking: bool = False) -> Iterator[Finding]:
+def _differ(kind: str, what: str, old: object, new: object, breaking: bool = False) -> Iterator[Finding]:
     if old != new:
         yield kind, f"{what}: {_shown(old)} -> {_shown(new)}", breaking
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text[:12] if re.fullmatch("[0-9a-f]{64}", text) else text
 
@@ -81,7 +80,7 @@ def _bundle(old: Contents, new: Contents) -> Iterator[Finding]:
         yield from _differ("metadata", key, old.metadata.get(key), new.metadata.get(key), breaking)
 
 
-def _kept(old: Any, new: Any) -> bool:
+def _kept(old: object, new: object) -> bool:
     """Whether a value is the same but for new keys, such as the wiring of a component that was added."""
     if isinstance(old, dict) and isinstance(new, dict):
         return all(key in new and _kept(value, new[key]) for key, value in old.items())

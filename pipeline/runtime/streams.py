@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -96,9 +96,6 @@ class Streams(Sequence[S]):
     def __contains__(self, key: object) -> bool:
         return any(key in (stream, stream.tensor_id) for stream in self._streams)
 
-    def __iter__(self) -> Iterator[S]:
-        return iter(self._streams)
-
     def __len__(self) -> int:
         return len(self._streams)
 
@@ -107,9 +104,14 @@ class Streams(Sequence[S]):
 
 
 def check_transfer(
-    component: str, spec: TensorSpec, value: Any, ranges: Mapping[str, AxisRange], batch: int, sizes: dict[str, Any]
+    component: str,
+    spec: TensorSpec,
+    value: Any,
+    ranges: Mapping[str, AxisRange],
+    batch: int,
+    sizes: dict[str, tuple[int, str]],
 ) -> None:
-    """Refuse a value that does not fit its tensor. `sizes` gathers the axes seen so far in the same call."""
+    """Refuse a value that does not fit its tensor. `sizes` gathers each axis's first size and tensor in the call."""
     place = f"{component}: the input '{spec.name}'"
     if not (isinstance(value, np.ndarray | np.generic) or arrays.is_tensor(value)):
         raise InputError(f"{place} is a {type(value).__name__}, not a NumPy array or a torch tensor.")

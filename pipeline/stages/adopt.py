@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from pipeline import log
 from pipeline.config import AxisConfig, Config
@@ -61,8 +60,8 @@ def adopt(contents: Contents, digests: Digests) -> Export:
 
 
 def graph_steps(
-    export: Export, graph: Graph, captured: Captured | None, needs: Sequence[Step[Any]]
-) -> tuple[list[Step[Any]], Step[Graph]]:
+    export: Export, graph: Graph, captured: Captured | None, needs: Sequence[Step[object]]
+) -> tuple[list[Step[object]], Step[Graph]]:
     """Where the model is at hand, it is traced again, and so the graph is held to the standard of a cached one."""
     if captured is None:
         return [], derived("graph", graph.spec.name, lambda _: graph, needs)
@@ -88,7 +87,7 @@ def assert_settings_agree(export: Export, config: Config) -> None:
     """What export baked in cannot be changed now, and a setting must not be ignored in silence."""
     metadata, specs = export.metadata, {graph.spec.name: graph.spec for graph in export.graphs}
     batches = (each and ",".join(map(str, each)) for each in (config.batch_size, batch_sizes(metadata)))
-    pairs: list[tuple[str, Any, Any]] = [("batch_size", next(batches), next(batches))]
+    pairs: list[tuple[str, object, object]] = [("batch_size", next(batches), next(batches))]
     pairs.append(("kv_cache", config.kv_cache or None, "axis_after" in metadata))
     pairs.append(("components", config.components or None, list(specs)))
     pairs.append(("transforms", config.transforms or None, metadata.get("transforms", [])))

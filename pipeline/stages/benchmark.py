@@ -31,7 +31,7 @@ def benchmark_step(
     captured: Captured | None,
     metadata: Mapping[str, Any],
     settings: BenchmarkConfig,
-    after: Step[Any],
+    after: Step[object],
 ) -> Step[Latencies]:
     """The latencies depend on the machine and its load, so they are never cached."""
 
@@ -54,11 +54,11 @@ def benchmark_step(
     return Step("benchmark", None, prepare, [*graphs, *engines, after])
 
 
-def latency_lines(facts: Mapping[str, Any]) -> list[str]:
-    if facts["obstacle"]:
-        return [f"Latency was not measured: {facts['obstacle']}."]
-    whole = "(all, once each)" if facts["whole_model"].get("once_each") else "(whole model)"
-    results = {**facts["components"], whole: facts["whole_model"]}
+def latency_lines(latencies: Mapping[str, Any]) -> list[str]:
+    if latencies["obstacle"]:
+        return [f"Latency was not measured: {latencies['obstacle']}."]
+    whole = "(all, once each)" if latencies["whole_model"].get("once_each") else "(whole model)"
+    results = {**latencies["components"], whole: latencies["whole_model"]}
     columns = [key for key in _COLUMNS if any(key in each for each in results.values())]
     rows, notes = [["component", *(_COLUMNS[key] for key in columns), "at"]], []
     for name, result in results.items():
@@ -70,8 +70,8 @@ def latency_lines(facts: Mapping[str, Any]) -> list[str]:
         ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        f"Latency in ms, median / p99, on {facts['device']}: {facts['iterations']} runs after {facts['warmup']} "
-        "to warm up.",
+        f"Latency in ms, median / p99, on {latencies['device']}: {latencies['iterations']} runs after "
+        f"{latencies['warmup']} to warm up.",
         *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
         *notes,
     ]
@@ -83,7 +83,7 @@ def _benchmark(
     metadata: Mapping[str, Any],
     settings: BenchmarkConfig,
     _: Path,
-) -> dict[str, Any]:
+) -> Latencies:
     from pipeline.runtime.latency import Clock, time_components, usual_feed
 
     clock = Clock(settings.iterations, settings.warmup, candidates[0].gpu is not None)
@@ -91,12 +91,12 @@ def _benchmark(
     runs = {candidate.graph.spec.name: candidate.load(metadata).run for candidate in candidates}
     samples = {name: span for candidate in candidates for name, span in spans_of(candidate.graph.samples).items()}
     feeds = {name: usual_feed(spec, metadata, samples, clock.on_gpu) for name, spec in specs.items()}
-    facts = time_components(specs, runs, feeds, clock)
+    latencies = time_components(specs, runs, feeds, clock)
     if captured is None:
-        return facts
+        return latencies
     from pipeline.verify.baseline import time_model
 
     sizes = {axis: captured.summary.ranges[axis].opt for axis in captured.summary.sampled_axes}
     beside = time_model(captured.model.load(), metadata, specs, runs, feeds, sizes, clock, compiled=settings.compile)
-    components = {name: figures | beside[name] for name, figures in facts["components"].items()}
-    return facts | {"components": components, "whole_model": {"sizes": sizes, **beside[None]}}
+    components = {name: figures | beside[name] for name, figures in latencies["components"].items()}
+    return latencies | {"components": components, "whole_model": {"sizes": sizes, **beside[None]}}

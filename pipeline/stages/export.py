@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pipeline import plugins
 from pipeline.contract.components import ComponentSpec
@@ -17,7 +17,7 @@ from pipeline.contract.tensors import TensorSpec, axes_of, sizes_of
 from pipeline.errors import StageError, VerificationError
 from pipeline.export.summary import whole_samples_file
 from pipeline.stages.capture import Captured, import_onnx, warm_up
-from pipeline.stages.graph import Graph, digests_of, spans_of
+from pipeline.stages.graph import Graph, digests_of, samples_in
 from pipeline.steps import Done, Job, Step, Values, data_of, files_of
 from pipeline.store.cache import Entry
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from pipeline.export.layout import Layout
-    from pipeline.store.samples import Sample
 
 T = TypeVar("T")
 EXPORT_TOOLS = ("torch", "onnx", "onnxscript", "onnx-ir", "transformers", "numpy")
@@ -43,13 +42,13 @@ def export_steps(
     spec: ComponentSpec,
     limits: Mapping[str, float],
     transforms: Sequence[str],
-    needs: Sequence[Step[Any]],
-) -> tuple[list[Step[Any]], Step[Graph]]:
+    needs: Sequence[Step[object]],
+) -> tuple[list[Step[object]], Step[Graph]]:
     """The steps that lead to a component's graph, and the one that gives it."""
     trace = trace_step(captured, spec, needs)
     is_narrow = spec.precision in ("fp16", "bf16")
     exact = trace_step(captured, spec.in_fp32(), needs, "fp32 trace") if is_narrow else trace
-    parts: list[Step[Any]] = [*dict.fromkeys((trace, exact)), _proof_step(captured, spec, exact, limits)]
+    parts: list[Step[object]] = [*dict.fromkeys((trace, exact)), _proof_step(captured, spec, exact, limits)]
 
     def prepare(values: Values) -> Job[Graph]:
         traced = values(trace)
@@ -77,7 +76,9 @@ def export_steps(
     return parts, Step("export", spec.name, prepare, parts)
 
 
-def trace_step(captured: Captured, spec: ComponentSpec, needs: Sequence[Step[Any]], name: str = "trace") -> Step[Entry]:
+def trace_step(
+    captured: Captured, spec: ComponentSpec, needs: Sequence[Step[object]], name: str = "trace"
+) -> Step[Entry]:
     """The graph names its weights, and holds none."""
     found = captured.summary.components[spec.name]
     inputs = {
@@ -133,7 +134,7 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     from pipeline.export import precision, probes, trace
     from pipeline.export.guards import Domain
 
-    found, samples = captured.summary.components[spec.name], _samples(captured, str(spec.samples))
+    found, samples = captured.summary.components[spec.name], samples_in(captured.samples, spec.samples)
     ranges = {axis: captured.summary.ranges[axis] for axis in axes_of(spec.inputs)}
     domain = Domain(ranges, found.derived, [sizes_of(spec.inputs, sample.shapes) for sample in samples])
     example = {key: arrays.to_tensor(value) for key, value in samples[trace.generic_example(domain)].inputs.items()}
@@ -156,7 +157,7 @@ def _prove(captured: Captured, spec: ComponentSpec, traced: Entry, limits: Mappi
     spec = dataclasses.replace(spec, outputs=layout.outputs)
     run = run_with_model_weights(spec, traced.folder / spec.onnx, module, layout.slots)
     has_whole = whole_samples_file(spec.name) in captured.samples
-    samples = _samples(captured, whole_samples_file(spec.name) if has_whole else str(spec.samples))
+    samples = samples_in(captured.samples, whole_samples_file(spec.name) if has_whole else spec.samples)
     gate, usual = gate_of(spec, samples, limits), {axis: summary.ranges[axis].opt for axis in summary.sampled_axes}
     for probe in layout.probes:
         others = around(summary.ranges, {axis: size for axis, size in probe.sizes.items() if axis in usual}, usual)
@@ -191,7 +192,7 @@ def _export(
         transform(transforms, dataclasses.replace(spec, outputs=outputs), plain / spec.onnx, folder)
         shutil.rmtree(plain)
         with as_transformed(transforms, module, spec):
-            rewrite_samples(spec, module, _samples(captured, str(spec.samples)), folder)
+            rewrite_samples(spec, module, samples_in(captured.samples, spec.samples), folder)
     return outputs
 
 
@@ -205,12 +206,6 @@ def _write(module: nn.Module, spec: ComponentSpec, traced: Entry, folder: Path) 
     if layout.slots:
         weights.write_weights(folder / f"{spec.onnx}.data", module, layout.slots)
     return layout.outputs
-
-
-def _samples(captured: Captured, file: str) -> list[Sample]:
-    from pipeline.store.samples import read_samples
-
-    return read_samples(spans_of(captured.samples)[file])
 
 
 def _as_captured(captured: Captured, spec: ComponentSpec) -> nn.Module:

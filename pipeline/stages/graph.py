@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import digest_of
 from pipeline.contract.files import Span
 from pipeline.store.output import Stored
+
+if TYPE_CHECKING:
+    from pipeline.store.samples import Sample
 
 Files = Mapping[str, Stored]
 
@@ -38,6 +42,12 @@ class Graph:
 
 def digests_of(files: Files) -> dict[str, str]:
     return {name: file.record.sha256 for name, file in files.items()}
+
+
+def samples_in(files: Files, name: str | None) -> list[Sample]:
+    from pipeline.store.samples import read_samples
+
+    return read_samples(spans_of(files)[str(name)])
 
 
 def spans_of(files: Files) -> dict[str, Span]:

@@ -84,7 +84,7 @@ def metadata_step(
     metadata: Mapping[str, Any],
     graphs: Sequence[Step[Graph]],
     scratch: Path,
-    after: Sequence[Step[Any]],
+    after: Sequence[Step[object]],
 ) -> Step[Export]:
     """The contents of `onnx/`: the adopted ones, or the draft completed with the graphs."""
     return derived(

@@ -15,7 +15,7 @@ from pipeline.backends.selection import fingerprint_of
 from pipeline.contract.profiles import axis_ranges
 from pipeline.errors import InputError
 from pipeline.stages.capture import Captured, import_onnx
-from pipeline.stages.graph import Files, Graph, digests_of, spans_of
+from pipeline.stages.graph import Files, Graph, digests_of, samples_in, spans_of
 from pipeline.steps import Demands, Done, Job, Step, Values, data_of
 from pipeline.store import tools
 
@@ -49,7 +49,7 @@ class Candidate:
         return self.engine or self.graph.files
 
     @property
-    def inputs(self) -> dict[str, Any]:
+    def inputs(self) -> dict[str, object]:
         executed = (
             {"engine": [digests_of(self.engine), fingerprint_of(self.backend)]} if self.engine else self.graph.inputs
         )
@@ -172,11 +172,9 @@ def _diagnosis_step(captured: Captured, graph: Graph, limits: Mapping[str, float
 
 
 def _component(candidate: Candidate, metadata: Mapping[str, Any], limits: Mapping[str, float], _: Path) -> Comparison:
-    from pipeline.store.samples import read_samples
     from pipeline.verify.replay import verify_component
 
-    spec = candidate.graph.spec
-    samples = read_samples(spans_of(candidate.graph.samples)[str(spec.samples)])
+    spec, samples = candidate.graph.spec, samples_in(candidate.graph.samples, candidate.graph.spec.samples)
     comparison = verify_component(
         spec, candidate.load(metadata).run, samples, axis_ranges(metadata, spec.inputs), limits
     )
@@ -225,9 +223,8 @@ def _in_turn(candidates: Sequence[Candidate], metadata: Mapping[str, Any]) -> di
 
 
 def _diagnose(captured: Captured, graph: Graph, limits: Mapping[str, float], _: Path) -> str:
-    from pipeline.store.samples import read_samples
     from pipeline.verify.divergence import locate_fault
 
-    samples = read_samples(spans_of(graph.samples)[str(graph.spec.samples)])
+    samples = samples_in(graph.samples, graph.spec.samples)
     module = captured.model.load().parts[graph.spec.name].module
     return locate_fault(module, graph.spec, spans_of(graph.files), samples, limits)

@@ -19,7 +19,7 @@ from pipeline.export.subject import Subject
 from pipeline.runtime.attach import Run, attached
 from pipeline.runtime.latency import Clock
 from pipeline.wiring import structure
-from pipeline.wiring.calls import invoke, patched, without_kv_cache
+from pipeline.wiring.calls import bind, invoke, patched, without_kv_cache
 from pipeline.wiring.routes import route
 
 Figures = dict[str, Any]
@@ -108,7 +108,6 @@ def _bound(module: torch.nn.Module, spec: ComponentSpec, feed: Mapping[str, torc
     """The recorded call, with its arguments matched to the signature once rather than on the clock."""
     assert spec.call is not None
     copies = {name: tensor.clone() for name, tensor in feed.items()}
-    binder: Any = functools.partial(functools.partial, module)
-    binder.forward = module.forward
     arguments = {name: structure.rebuild(each, copies, module) for name, each in spec.call["arguments"].items()}
-    return invoke(binder, arguments)
+    args, kwargs = bind(module, arguments)
+    return functools.partial(module, *args, **kwargs)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import onnx
 import torch
@@ -113,20 +113,13 @@ def _submodule_outputs(module: nn.Module, call: Callable[[], object]) -> list[tu
     """Each submodule's first float output, in the order in which they finish."""
     outputs: list[tuple[str, arrays.Array]] = []
 
-    def hook(path: str) -> Any:
-        def keep(_: nn.Module, __: Any, result: Any) -> None:
-            floats = [
-                leaf
-                for leaf in pytree.tree_leaves(result)
-                if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-            ]
-            outputs.extend((path, arrays.to_numpy(leaf.float().clone())) for leaf in floats[:1])
-
-        return keep
+    def keep(path: str, _module: nn.Module, _arguments: object, result: object) -> None:
+        floats = [leaf for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        outputs.extend((path, arrays.to_numpy(leaf.float().clone())) for leaf in floats[:1])
 
     with unfused(module), contextlib.ExitStack() as hooks:
         for path, child in module.named_modules():
             if path:
-                hooks.enter_context(child.register_forward_hook(hook(path)))
+                hooks.enter_context(child.register_forward_hook(functools.partial(keep, path)))
         call()
     return outputs

@@ -18,7 +18,7 @@ _Parameter = inspect.Parameter
 _state = threading.local()
 _lock = threading.RLock()
 #: For each patched attribute, its values from the oldest to the newest. Its own value, if it had one, is under `None`.
-_layers: dict[tuple[int, str], dict[object, Any]] = {}
+_layers: dict[tuple[int, str], dict[object, object]] = {}
 
 
 def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def intercept(module: nn.Module, call: Call) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def redirected(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+def redirected(owner: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
     """Within the `with` block, send a method's calls to a function.
 
     Where several threads redirect one method, each gets its own function. Any other thread gets the latest.
@@ -121,7 +121,7 @@ def redirected(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Give one object another attribute for a while. Patches of several threads may end in any order."""
     attributes, token = vars(owner), object()
     key = id(attributes), name
@@ -152,5 +152,5 @@ def without_kv_cache(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(value: object, default: object) -> bool:
     return value is default or (type(value) is type(default) and type(value) in (int, float, str) and value == default)

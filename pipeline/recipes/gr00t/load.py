@@ -18,7 +18,7 @@ from pipeline.recipes import references
 from pipeline.recipes.gr00t import dataset, demo, parts
 from pipeline.recipes.gr00t.embodiment import Embodiment
 from pipeline.recipes.gr00t.locate import embodiment_of
-from pipeline.recipes.gr00t.observations import Batches, Processor, made_up
+from pipeline.recipes.gr00t.observations import Batches, Observation, Processor, made_up
 from pipeline.recipes.gr00t.wiring import model_of, qwen_of
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
@@ -103,7 +103,7 @@ def _processor(source: Source, robot: Embodiment, model: Any) -> contextlib.Abst
 def _keeping_state(processor: Processor) -> Processor:
     """A made-up state is normalized already. The robot's own statistics could clip all of it to one value."""
 
-    def encode(seen: Any) -> dict[str, torch.Tensor]:
+    def encode(seen: Observation) -> dict[str, torch.Tensor]:
         row = dict(processor.encode(seen))
         row["state"] = row["state"].clone()
         row["state"][..., : len(seen.state)] = seen.state

@@ -46,7 +46,7 @@ def locate(source: Source) -> Source:
         source = dataclasses.replace(source, complete=True, origin={"demo": "random weights"})
     elif not (model.factory and model.sample):
         raise InputError(
-            "the gr00t recipe needs a checkpoint, to learn how observations are prepared.\n"
+            "the gr00t recipe needs a checkpoint, which says how observations are prepared.\n"
             "Set model.path to its folder or to demo, or set both model.factory and model.sample."
         )
     files, robot = dict(source.files), embodiment_of(source)

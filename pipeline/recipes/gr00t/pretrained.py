@@ -98,7 +98,7 @@ def _of_one_size(images: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _without_values() -> Any:
+def _without_values() -> torch.utils.hooks.RemovableHandle:
     """Parameters that are made within take no memory. Buffers, which no checkpoint holds, keep their values."""
 
     def on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

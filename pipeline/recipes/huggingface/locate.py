@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import InputError
@@ -33,10 +31,10 @@ def locate(source: Source) -> Source:
     # Without a usual file, the folder itself shows best what is wrong.
     otherwise = folder if names == checkpoints.pretrained_names({}, {}) else folder / names[0]
     files = {
-        "weights": checkpoints.weight_files(_first(folder, names) or otherwise),
+        "weights": checkpoints.weight_files(checkpoints.first_present(folder, names) or otherwise),
         "model files": [path for each in dict.fromkeys((folder, source.folder)) for path in descriptions(each)],
     }
-    if (folder / ADAPTER_CONFIG).exists() or _first(folder, checkpoints.ADAPTER_NAMES):
+    if (folder / ADAPTER_CONFIG).exists() or checkpoints.first_present(folder, checkpoints.ADAPTER_NAMES):
         files["adapter weights"] = _adapter_files(folder)
     if source.model.weights:
         files["other weights"] = checkpoints.weight_files(Path(source.model.weights))
@@ -51,13 +49,11 @@ def folder_of(source: Source) -> Path:
     return source.folder / str(source.model.args.get("subfolder") or "")
 
 
-def _first(folder: Path, names: Sequence[str]) -> Path | None:
-    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
-
-
 def _adapter_files(folder: Path) -> list[Path]:
     checkpoints.read_json(folder / ADAPTER_CONFIG)
-    files = checkpoints.weight_files(_first(folder, checkpoints.ADAPTER_NAMES) or folder / checkpoints.ADAPTER_NAMES[0])
+    files = checkpoints.weight_files(
+        checkpoints.first_present(folder, checkpoints.ADAPTER_NAMES) or folder / checkpoints.ADAPTER_NAMES[0]
+    )
     if importlib.util.find_spec("peft") is None:
         raise InputError(
             f"{folder} holds an adapter beside its base model, and merging it needs peft, which is not installed.\n"
