@@ -39,7 +39,8 @@ def substitutes() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for fix in fixes("substitute"):
             for owner, name in fix.operators:
-                stack.enter_context(mock.patch.object(owner, name, bound(fix, getattr(owner, name))))
+                if hasattr(owner, name):
+                    stack.enter_context(mock.patch.object(owner, name, bound(fix, getattr(owner, name))))
         yield
 
 

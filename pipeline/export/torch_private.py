@@ -13,7 +13,7 @@ import torch.fx.experimental._config as shapes_config
 from onnxscript.function_libs.torch_lib.registration import default_registry
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
-from torch.export import ExportedProgram, _patches
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import _decomp, _fx_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
@@ -26,8 +26,6 @@ def guards_at_every_size() -> Iterator[None]:
         shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         # To round a float of a size such as `n // 2`, it would needlessly assume the example's remainder.
         mock.patch.object(ShapeEnv, "_simplify_floor_div", lambda _, expression: expression),
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
     ):
         yield
 

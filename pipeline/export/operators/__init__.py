@@ -4,14 +4,18 @@
 from pipeline.export.operators import (  # noqa: F401
     arithmetic,
     attention,
+    complex_numbers,
+    exponentials,
     factories,
     fourier,
     indexing,
+    integers,
     pooling,
+    recurrent,
     selections,
     shapes,
     sizes,
 )
 
-# Passes run in the order of their entry, and a cast would hide a literal.
-from pipeline.export.operators import folding, dtypes  # noqa: F401  # isort: skip
+# Fixes run in the order of their entry: `routing` takes what `selections` leaves, and a cast would hide a literal.
+from pipeline.export.operators import routing, folding, dtypes  # noqa: F401  # isort: skip

@@ -1,39 +1,29 @@
-"""Functions that have no stock translation, or one that loses small results or overflows."""
+"""Functions that have no stock translation, or one that differs from PyTorch for some values."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from pipeline.export.operators.integers import as_tensors
 from pipeline.export.operators.table import rewrite
 
 _aten = torch.ops.aten
-#: Below this, four terms of a series are exact in fp32, while `1 + x` has lost digits.
-_SMALL = 0.03
 
 
-@rewrite(_aten.log1p.default)
-def log1p(self: Tensor) -> Tensor:
-    """The stock form is `log(1 + x)`, which loses a small x."""
-    x = self.float()
-    result = torch.where(x.abs() < _SMALL, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), (1 + x).log())
-    return result.to(self.dtype) if self.is_floating_point() else result
-
-
-@rewrite(_aten.expm1.default)
-def expm1(self: Tensor) -> Tensor:
-    """The stock form is `exp(x) - 1`, which loses a small x."""
-    x = self.float()
-    result = torch.where(x.abs() < _SMALL, x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24))), x.exp() - 1)
-    return result.to(self.dtype) if self.is_floating_point() else result
-
-
-@rewrite(_aten.log_sigmoid.default)
-def log_sigmoid(self: Tensor) -> Tensor:
-    """The stock form gives minus infinity once the sigmoid rounds to 0."""
-    return self.clamp(max=0) - log1p((-self.abs()).exp())
+def scan(combine: Callable[[Tensor, Tensor], Tensor], values: Tensor, dim: int) -> Tensor:
+    """Combine each element with all before it, in steps that double."""
+    row = values.movedim(dim, -1)
+    places, step = torch.arange(row.shape[-1]), 1
+    while not statically_known_true(row.shape[-1] <= step) and step < 1 << 31:
+        row = torch.where(places >= step, combine(row.index_select(-1, (places - step).clamp(min=0)), row), row)
+        step *= 2
+    return row.movedim(-1, dim).clone()
 
 
 @rewrite(_aten._cdist_forward.default)
@@ -63,26 +53,77 @@ def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 @rewrite(_aten.cumprod.default)
 def cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """It has no stock translation."""
-    row, places = self.movedim(dim, -1).to(dtype or self.dtype), torch.arange(self.shape[dim])
-    return torch.where(places <= places[:, None], row[..., None, :], 1).prod(-1).movedim(-1, dim)
+    return scan(torch.mul, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim)
 
 
-@rewrite(_aten.bitwise_and.Scalar)
-def low_bits(self: Tensor, other: int) -> Any:
-    """TensorRT has no bit operations on integers."""
-    is_low_bits = (
-        self.dtype != torch.bool
-        and type(other) is int
-        and 0 <= other < torch.iinfo(self.dtype).max
-        and not other & (other + 1)
-    )
-    return self % (other + 1) if is_low_bits else NotImplemented
+@rewrite(_aten.sort.stable)
+def stable_sort(self: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """TensorRT promises no order among equal elements. A second sort puts each run of them in order."""
+    values, order = (self.int() if self.dtype == torch.bool else self).movedim(dim, -1).sort(-1, descending)
+    if stable:
+        size = values.shape[-1]
+        runs = (values != values.index_select(-1, (torch.arange(size) - 1).clamp(min=0))).cumsum(-1)
+        order = (runs * size + order).sort()[0] - runs * size
+    return values.movedim(-1, dim).to(self.dtype), order.movedim(-1, dim)
 
 
-@rewrite(_aten.remainder.Scalar)
-def remainder(self: Tensor, other: Any) -> Any:
-    """The stock translation takes a literal only, not a length."""
-    return self % _aten.full((), other, dtype=self.dtype) if isinstance(other, torch.SymInt) else NotImplemented
+@rewrite(_aten.remainder.Scalar, _aten.remainder.Tensor, _aten.remainder.Scalar_Tensor)
+def remainder(self: Any, other: Any) -> Any:
+    """The stock form takes no length as the divisor, and of a large float it leaves only the rounding error."""
+    dividend, divisor = as_tensors(self, other)
+    if not dividend.is_floating_point():
+        return dividend % divisor if isinstance(other, torch.SymInt) else NotImplemented
+    rest = dividend.fmod(divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+@rewrite(_aten.floor_divide.default)
+def floor_divide(self: Tensor, other: Any) -> Any:
+    """The stock form rounds the quotient of floats down, and PyTorch takes the remainder off first: `1 // 0.1` is 9."""
+    dividend, divisor = as_tensors(self, other)
+    if not dividend.is_floating_point():
+        return NotImplemented
+    rest = dividend.fmod(divisor)
+    is_below = (rest != 0) & ((rest < 0) != (divisor < 0))
+    return torch.where(divisor == 0, dividend / divisor, ((dividend - rest) / divisor).round() - is_below.to(rest.dtype))
+
+
+@rewrite(_aten.div.Tensor_mode, _aten.div.Scalar_mode)
+def rounded_division(self: Tensor, other: Any, *, rounding_mode: str | None) -> Tensor:
+    """The stock form divides integers as fp32, which is wrong above 2^24."""
+    dividend, divisor = as_tensors(self, other)
+    if rounding_mode == "floor":
+        return dividend // divisor
+    if rounding_mode is None:
+        return dividend / divisor
+    return (dividend / divisor).trunc() if dividend.is_floating_point() else (dividend - dividend.fmod(divisor)) // divisor
+
+
+@rewrite(_aten.signbit.default)
+def signbit(self: Tensor) -> Tensor:
+    """The stock form misses minus zero."""
+    return (self < 0) | (1 / self < 0)
+
+
+@rewrite(_aten.copysign.Tensor)
+def copysign(self: Tensor, other: Tensor) -> Tensor:
+    """It has no stock translation."""
+    return torch.where(signbit(other), -1, 1) * (self.abs() * 1.0)
+
+
+@rewrite(_aten.atan2.default)
+def atan2(self: Tensor, other: Tensor) -> Tensor:
+    """The stock form gives -pi for pi."""
+    rise, run = self.abs(), other.abs()
+    angle = torch.where(rise == run, rise.sign(), rise / run).atan()
+    return copysign(torch.where(signbit(other), math.pi - angle, angle), self)
+
+
+@rewrite(_aten.hypot.default)
+def hypot(self: Tensor, other: Tensor) -> Tensor:
+    """It has no stock translation. This squares only a ratio, which cannot overflow."""
+    long, short = self.abs().maximum(other.abs()), self.abs().minimum(other.abs())
+    return long * (1 + torch.where(long == short, 1, short / long) ** 2).sqrt()
 
 
 @rewrite(_aten.rsub.Scalar)
@@ -90,15 +131,3 @@ def rsub(self: Tensor, other: Any, alpha: float = 1) -> Tensor:
     """Torch's decomposition of `1.0 - mask` puts the number first, where its own type promotion then fails."""
     dtype = torch.result_type(self, 0.0 if isinstance(other, float | torch.SymFloat) else 0)
     return torch.sub(_aten.full((), other, dtype=dtype), self.to(dtype), alpha=alpha)
-
-
-@rewrite(_aten.__rshift__.Scalar)
-def right_shift(self: Tensor, other: int) -> Tensor:
-    """TensorRT has no shifts."""
-    return self // 2**other
-
-
-@rewrite(_aten.__lshift__.Scalar)
-def left_shift(self: Tensor, other: int) -> Tensor:
-    """TensorRT has no shifts."""
-    return self * 2**other

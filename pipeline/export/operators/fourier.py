@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.export.operators.table import rewrite
+from pipeline.export.operators.complex_numbers import Parts, joined, parts_of
+from pipeline.export.operators.pooling import overlap_add
+from pipeline.export.operators.table import rewrite, substitute
 
 _aten = torch.ops.aten
 #: The matrix grows with the square of the length. A longer transform stays as it is.
 _LONGEST = 4096
-
-#: The real and the imaginary part.
-Parts = tuple[Tensor, Tensor]
 
 
 @rewrite(_aten._fft_r2c.default)
@@ -27,7 +26,7 @@ def fft_r2c(self: Tensor, dim: Sequence[int], normalization: int, onesided: bool
     if not _affordable(sizes):
         return NotImplemented
     cos, sin = _waves(sizes[-1], sizes[-1] // 2 + 1 if onesided else sizes[-1], sizes[-1], self.dtype)
-    parts = _times(self, cos, dim[-1]), -_times(self, sin, dim[-1])
+    parts = _times(self, cos, dim[-1]), 0 - _times(self, sin, dim[-1])  # Not minus zero, whose angle differs.
     return _joined(_transform(parts, dim[:-1], forward=True), _scale(sizes, normalization))
 
 
@@ -37,7 +36,7 @@ def fft_c2c(self: Tensor, dim: Sequence[int], normalization: int, forward: bool)
     sizes = [self.shape[each] for each in dim]
     if not _affordable(sizes):
         return NotImplemented
-    return _joined(_transform(_parts(self), dim, forward), _scale(sizes, normalization))
+    return _joined(_transform(parts_of(self), dim, forward), _scale(sizes, normalization))
 
 
 @rewrite(_aten._fft_c2r.default)
@@ -46,7 +45,7 @@ def fft_c2r(self: Tensor, dim: Sequence[int], normalization: int, last_dim_size:
     sizes = [*(self.shape[each] for each in dim[:-1]), last_dim_size]
     if not _affordable(sizes):
         return NotImplemented
-    real, imaginary = _transform(_parts(self), dim[:-1], forward=False)
+    real, imaginary = _transform(parts_of(self), dim[:-1], forward=False)
     cos, sin = _waves(real.shape[dim[-1]], last_dim_size, last_dim_size, real.dtype)
     # Each frequency also stands for its mirror image, unless it is its own.
     twice = 2 * torch.arange(real.shape[dim[-1]])[:, None]
@@ -80,6 +79,33 @@ def stft(
     return torch.view_as_complex(pairs) if return_complex else pairs
 
 
+@substitute((torch, "istft"))
+def istft(
+    original: Callable[..., Any],
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """It reads the window's values, and has no stock translation."""
+    window = torch.ones(win_length or n_fft) if window is None else window
+    if return_complex or window.is_complex():
+        raise NotImplementedError("istft is exported for real signals and windows")
+    spare, hop, start = n_fft - window.shape[0], hop_length or n_fft // 4, n_fft // 2 if center else 0
+    window = torch.nn.functional.pad(window, (spare // 2, spare - spare // 2))
+    spectra = input.transpose(-1, -2)[..., : n_fft // 2 + 1]
+    frames = torch.fft.irfft(spectra, n_fft, norm="ortho" if normalized else None) * window
+    size = n_fft + hop * (frames.shape[-2] - 1) - 2 * start if length is None else length
+    envelope = overlap_add((window * window).expand(frames.shape[-2:]), size, hop, start)
+    return overlap_add(frames, size, hop, start) / torch.where(envelope == 0, 1, envelope)
+
+
 def _transform(parts: Parts, dims: Sequence[int], forward: bool) -> Parts:
     real, imaginary = parts
     for dim in dims:
@@ -97,20 +123,15 @@ def _waves(rows: int, columns: int, period: int, dtype: torch.dtype) -> Parts:
     # Whole turns are taken off in integers, so that the angle loses no precision.
     steps = torch.arange(rows)[:, None] * torch.arange(columns) % period
     angles = steps.float() / period * (2 * math.pi)
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    return angles.cos().to(dtype), torch.where(2 * steps == period, 0, angles.sin()).to(dtype)
 
 
 def _times(values: Tensor, matrix: Tensor, dim: int) -> Tensor:
     return (values.movedim(dim, -1) @ matrix).movedim(-1, dim)
 
 
-def _parts(values: Tensor) -> Parts:
-    pairs = torch.view_as_real(values)
-    return pairs[..., 0], pairs[..., 1]
-
-
 def _joined(parts: Parts, scale: float) -> Tensor:
-    return torch.view_as_complex(torch.stack(parts, -1) * scale)
+    return joined(parts[0] * scale, parts[1] * scale)
 
 
 def _scale(sizes: Sequence[int], normalization: int) -> float:

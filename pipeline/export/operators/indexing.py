@@ -47,6 +47,8 @@ def index_put(self: Tensor, indices: Sequence[Tensor | None], values: Tensor, ac
 @rewrite(_aten.index_add.default)
 def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
     """TensorRT-RTX has no scatter that adds. This is a product with a matrix of hits."""
+    if has_free_unbacked_symbols(index):
+        return NotImplemented  # `routing` may yet give it a known size.
     size, index = self.shape[dim], index.reshape(-1)
     if not self.is_floating_point() or not _affordable(size, index.shape[0]):
         return _aten.scatter_add(self, dim, _along(index, dim, source), source * alpha)
@@ -57,14 +59,60 @@ def index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: f
 @rewrite(_aten.scatter_add.default)
 def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
     """TensorRT-RTX has no scatter that adds."""
-    dim %= self.ndim
-    others = [axis for axis in range(self.ndim) if axis != dim]
-    whole = all(statically_known_true(index.shape[axis] == self.shape[axis]) for axis in others)
-    if not whole or not _affordable(self.shape[dim], *index.shape):
+    groups = _grouped(self, dim, index, src, 0)
+    return NotImplemented if groups is None else self + groups.sum(-2).movedim(-1, dim).to(self.dtype)
+
+
+@rewrite(_aten.scatter_reduce.two)
+def scatter_reduce(self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+    """TensorRT-RTX has no scatter that reduces, and the stock form of a mean is wrong."""
+    least, most = (-math.inf, math.inf) if self.is_floating_point() else _limits(self.dtype)
+    neutral = {"sum": 0, "mean": 0, "prod": 1, "amax": least, "amin": most}[reduce]
+    start = self if include_self else self.scatter(dim, index, torch.full_like(index, neutral, dtype=self.dtype))
+    if reduce == "sum":
+        return start.scatter_add(dim, index, src)
+    if reduce == "mean":
+        counts = torch.full_like(self, include_self, dtype=torch.int32)
+        counts = counts.scatter_add(dim, index, torch.ones_like(index, dtype=torch.int32)).clamp(min=1)
+        total = start.scatter_add(dim, index, src)
+        return (total / counts if self.is_floating_point() else total // counts).to(self.dtype)
+    if (groups := _grouped(self, dim, index, src, neutral)) is None:
+        return NotImplemented if include_self else start.scatter_reduce(dim, index, src, reduce)
+    groups = torch.cat([start.movedim(dim, -1)[..., None, :], groups], -2)
+    return getattr(groups, reduce)(-2).movedim(-1, dim).to(self.dtype)
+
+
+@rewrite(_aten.index_reduce.default)
+def index_reduce(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any) -> Tensor:
+    """It has no stock translation."""
+    return self.scatter_reduce(dim, _along(index, dim, source), source, reduce, **options)
+
+
+def _grouped(self: Tensor, dim: int, index: Tensor, src: Tensor, neutral: float) -> Tensor | None:
+    """For a scatter, what each source gives to each place: (..., sources, places). `None` if that is too large."""
+    src, index = src[tuple(slice(size) for size in index.shape)].movedim(dim, -1), index.movedim(dim, -1)
+    *others, places = self.movedim(dim, -1).shape
+    if not _affordable(*others, places, index.shape[-1]):
+        return None
+    spare = [size - given for size, given in zip(others, index.shape, strict=False)]
+    if not all(statically_known_true(each == 0) for each in spare):
+        padding = [0, 0, *(side for each in reversed(spare) for side in (0, each))]
+        src, index = _aten.constant_pad_nd(src, padding), _aten.constant_pad_nd(index, padding, -1)
+    return torch.where(index[..., None] == torch.arange(places), src[..., None], neutral)
+
+
+def _limits(dtype: torch.dtype) -> tuple[int, int]:
+    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+@rewrite(_aten.histc.default)
+def histc(self: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """The stock form takes no integers, and a value on an edge may fall into the wrong bin."""
+    if min == max:
         return NotImplemented
-    src = src[tuple(slice(size) for size in index.shape)]
-    hits = index.movedim(dim, -1)[..., None] == torch.arange(self.shape[dim])
-    return self + torch.where(hits, src.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim).to(self.dtype)
+    values = self.reshape(-1, 1)
+    places = ((values - min) * bins / (max - min)).long().clamp(max=bins - 1)
+    return ((places == torch.arange(bins)) & (values >= min) & (values <= max)).sum(0).to(self.dtype)
 
 
 @rewrite(_aten.embedding_bag.default, _aten.embedding_bag.padding_idx)

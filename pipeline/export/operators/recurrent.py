@@ -1,0 +1,134 @@
+"""nn.RNN, nn.LSTM and nn.GRU, as one of ONNX's recurrent nodes for each layer and direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from pipeline.export.operators.table import substitute, translation
+
+#: For each of ONNX's gates, its place among PyTorch's.
+_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}
+
+torch.library.define(
+    "enginesmith::recur",
+    "(Tensor steps, Tensor weight, Tensor recurrence, Tensor? bias, Tensor? lengths, Tensor[] states, str mode, "
+    "bool reverse) -> Tensor[]",
+)
+_RECUR = torch.ops.enginesmith.recur.default
+
+
+@torch.library.register_fake(_RECUR)
+def _results(steps: Tensor, *operands: Any) -> list[Tensor]:
+    states = operands[4]
+    return [steps.new_empty(steps.shape[0], *states[0].shape), *(each.new_empty(each.shape) for each in states)]
+
+
+@translation(_RECUR)
+def recur(
+    steps: Any, weight: Any, recurrence: Any, bias: Any, lengths: Any, states: Any, mode: str, reverse: bool
+) -> Any:
+    """The operands and the results are ONNX's own."""
+    lengths = None if lengths is None else op.Cast(lengths, to=ir.DataType.INT32)
+    operands = steps, weight, recurrence, bias, lengths, *states
+    settings: Any = {"direction": "reverse" if reverse else "forward", "hidden_size": recurrence.shape[-1]}
+    if mode == "LSTM":
+        return list(op.LSTM(*operands, **settings))
+    if mode == "GRU":
+        return list(op.GRU(*operands, linear_before_reset=1, **settings))
+    return list(op.RNN(*operands, activations=[mode.removeprefix("RNN_").title()], **settings))
+
+
+@substitute((nn.RNN, "forward"), (nn.LSTM, "forward"), (nn.GRU, "forward"))
+def recurrent(original: Callable[..., Any], self: nn.RNNBase, input: Any, hx: Any = None) -> tuple[Any, Any]:
+    """The tracer would unroll it for one length, and the stock translations know no packing and no projection."""
+    is_packed, sides = isinstance(input, rnn.PackedSequence), 1 + self.bidirectional
+    is_single = not is_packed and input.ndim == 2
+    if is_packed:
+        steps, lengths = _padded(input.data)
+    else:
+        steps, lengths = input[:, None] if is_single else input.transpose(0, int(self.batch_first)), None
+    widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
+    if hx is None:
+        states = [steps.new_zeros(self.num_layers * sides, steps.shape[1], width) for width in widths]
+    else:
+        states = [each[:, None] if is_single else each for each in (hx if self.mode == "LSTM" else [hx])]
+        if is_packed and input.sorted_indices is not None:
+            states = [each.index_select(1, input.sorted_indices) for each in states]
+    ends = []
+    for layer in range(self.num_layers):
+        steps = nn.functional.dropout(steps, self.dropout, self.training) if layer else steps
+        results = [
+            _layer(self, layer, bool(side), steps, lengths, [each[layer * sides + side][None] for each in states])
+            for side in range(sides)
+        ]
+        steps = torch.cat([each[0][:, 0] for each in results], -1)
+        ends += [each[1:] for each in results]
+    states = [torch.cat(each) for each in zip(*ends, strict=True)]
+    if is_packed:
+        output = rnn.PackedSequence(_packed(steps, lengths), *input[1:])
+        if input.unsorted_indices is not None:
+            states = [each.index_select(1, input.unsorted_indices) for each in states]
+    elif is_single:
+        output, states = steps[:, 0], [each[:, 0] for each in states]
+    else:
+        output = steps.transpose(0, int(self.batch_first))
+    return output, tuple(states) if self.mode == "LSTM" else states[0]
+
+
+def _layer(module: nn.RNNBase, layer: int, reverse: bool, steps: Tensor, lengths: Any, states: list[Tensor]) -> Any:
+    suffix = f"_l{layer}" + "_reverse" * reverse
+
+    def gates(name: str) -> Tensor:
+        parts = getattr(module, name + suffix).chunk(len(_GATES[module.mode]))
+        return torch.cat([parts[place] for place in _GATES[module.mode]])[None]
+
+    weight, recurrence = gates("weight_ih"), gates("weight_hh")
+    bias = torch.cat([gates("bias_ih"), gates("bias_hh")], 1) if module.bias else None
+    if not module.proj_size:
+        return _RECUR(steps, weight, recurrence, bias, lengths, states, module.mode, reverse)
+    # The projection joins the recurrence. The first state is projected already, so it enters beside the first step.
+    projection = getattr(module, f"weight_hr{suffix}")
+    first = (steps.shape[0] if lengths is None else lengths[:, None]) - 1 if reverse else 0
+    steps = torch.cat([steps, torch.where(torch.arange(steps.shape[0])[:, None, None] == first, states[0], 0)], -1)
+    weight, states = torch.cat([weight, recurrence], -1), [torch.zeros_like(states[1]), states[1]]
+    outputs, last, cell = _RECUR(steps, weight, recurrence @ projection, bias, lengths, states, module.mode, reverse)
+    return outputs @ projection.T, last @ projection.T, cell
+
+
+@substitute((torch._VF, "_pack_padded_sequence"))  # type: ignore[attr-defined]
+def pack(original: Callable[..., Any], input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """It reads the lengths. Here the packed data remember the padded steps, and drop out unless the model reads them."""
+    steps, longest = input.transpose(0, int(batch_first)), lengths.max().item()
+    torch._check(longest >= 1)
+    torch._check(longest <= steps.shape[0])
+    return _packed(steps, lengths), (torch.arange(longest)[:, None] < lengths).sum(1)
+
+
+@substitute((torch._VF, "_pad_packed_sequence"))  # type: ignore[attr-defined]
+def unpack(
+    original: Callable[..., Any], data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float, length: int
+) -> tuple[Tensor, Tensor]:
+    """As for `pack`."""
+    (steps, lengths), places = _padded(data), torch.arange(length)
+    steps = steps.index_select(0, places.minimum(lengths.max() - 1))
+    is_step = (places[:, None] < lengths)[(..., *[None] * (steps.ndim - 2))]
+    return steps.masked_fill(~is_step, padding).transpose(0, int(batch_first)), lengths
+
+
+def _packed(steps: Tensor, lengths: Any) -> Tensor:
+    data = steps[torch.arange(steps.shape[0])[:, None] < lengths]
+    vars(data)["padded"] = steps, lengths
+    return data
+
+
+def _padded(data: Tensor) -> Any:
+    if "padded" not in vars(data):
+        raise NotImplementedError("a PackedSequence must come straight from pack_padded_sequence or a recurrent layer")
+    return vars(data)["padded"]
