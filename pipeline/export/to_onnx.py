@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -39,6 +40,7 @@ def substitutes() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for fix in fixes("substitute"):
             for owner, name in fix.operators:
+                owner = sys.modules.get(owner) if isinstance(owner, str) else owner
                 if hasattr(owner, name):
                     stack.enter_context(mock.patch.object(owner, name, bound(fix, getattr(owner, name))))
         yield

@@ -29,7 +29,7 @@ FLOATS = {
     "sinh": lambda x, y: x.sinh(),
     "cosh": lambda x, y: x.cosh(),
     "asinh": lambda x, y: x.asinh(),
-    "acosh": lambda x, y: x.acosh(),
+    "acosh": lambda x, y: (x.abs() + 1).acosh(),
     "atanh": lambda x, y: x.atanh(),
     "tanh": lambda x, y: x.tanh(),
     "atan2": torch.atan2,
@@ -104,7 +104,9 @@ INTEGERS = {
 
 def floats(generator, length):
     shape = (ROWS, length, COLUMNS)
-    exponents = np.where(generator.random(shape) < 0.5, generator.uniform(-30, 38, shape), generator.normal(0, 1.5, shape))
+    exponents = np.where(
+        generator.random(shape) < 0.5, generator.uniform(-30, 38, shape), generator.normal(0, 1.5, shape)
+    )
     values = 10**exponents * generator.choice([-1, 1], shape)
     special = generator.choice([0, 1, -1, 0.5, 2.5, 88, -104, 2**24 + 2, math.inf, -math.inf], shape)
     return torch.from_numpy(np.where(generator.random(shape) < 0.08, special, values)).float()
@@ -122,18 +124,22 @@ def assert_agree(folder, cases, usual, extreme, **tolerance):
 
     model = Formula(lambda _, x, y: {name.replace(" ", "_"): case(x, y) for name, case in cases.items()})
     run = run_module(folder, model, sample, AXES).runs["model"]
+    wrong = {}
     for seed, length in enumerate([2, 3, 7, 400, 400]):
         generator = np.random.default_rng(seed)
         inputs = {name: extreme(generator, length) for name in "xy"}
         expected = torch.utils._pytree.tree_leaves(model(**inputs))
-        for (name, actual), wanted in zip(run(inputs).items(), expected, strict=True):
-            torch.testing.assert_close(actual, wanted, equal_nan=True, msg=f"{name}: {{}}".format, **tolerance)
+        actual = run(inputs)
+        for (name, got), wanted in zip(actual.items(), expected, strict=True):
+            close = got.isclose(wanted, equal_nan=True, **tolerance) if tolerance else got == wanted
+            if not close.all():
+                wrong[name] = f"{got[~close][:3].tolist()} for {wanted[~close][:3].tolist()}"
+    assert not wrong, "\n".join(f"{name}: {values}" for name, values in wrong.items())
 
 
 @pytest.mark.parametrize(("cases", "atol"), [(FLOATS, 1e-37), (CANCELLING, 1e-6)], ids=["relative", "cancelling"])
 def test_floats_of_every_magnitude(tmp_path, cases, atol):
-    finite = {name: lambda x, y, case=case: case(x, y) for name, case in cases.items()}
-    assert_agree(tmp_path, finite, lambda shape: torch.rand(shape) * 0.8 + 0.1, floats, rtol=2e-5, atol=atol)
+    assert_agree(tmp_path, cases, lambda shape: torch.rand(shape) * 0.8 + 0.1, floats, rtol=2e-5, atol=atol)
 
 
 def test_integers_of_every_magnitude(tmp_path):

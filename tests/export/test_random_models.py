@@ -16,7 +16,7 @@ def refusals_among(seeds, folder):
         source, axis = random_models.draw(seed)
         (own := folder / str(seed)).mkdir()
         torch.manual_seed(seed)
-        print(f"seed {seed}, lengths {axis}:\n{source}")  # noqa: T201 (pytest shows it if the test fails)
+        print(f"seed {seed}, lengths {axis}:\n{source}")
         try:
             exported = run_module(own, random_models.load(source, own), axes={"length": axis})
         except (StageError, VerificationError) as error:

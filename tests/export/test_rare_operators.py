@@ -62,7 +62,10 @@ def scatters(_, x):
     kinds = itertools.product(("sum", "mean", "prod", "amax", "amin"), (True, False))
     return [
         *(start.scatter_reduce(1, index, x, kind, include_self=own) for kind, own in kinds),
-        *((start * 9).long().scatter_reduce(1, index, (x * 9).long(), kind, include_self=False) for kind in ("mean", "amax")),
+        *(
+            (start * 9).long().scatter_reduce(1, index, (x * 9).long(), kind, include_self=False)
+            for kind in ("mean", "amax")
+        ),
         start.index_reduce(1, index[0, :, 0], x, "amax"),
     ]
 
@@ -89,7 +92,11 @@ def pooling_indices(_, x):
 
 
 def stable_sorts(_, x):
-    return x.sort(dim=1, stable=True), x.float().argsort(dim=1, descending=True, stable=True), (x > 4).argsort(stable=True)
+    return (
+        x.sort(dim=1, stable=True),
+        x.float().argsort(dim=1, descending=True, stable=True),
+        (x > 4).argsort(stable=True),
+    )
 
 
 def bits_of_short_integers(_, x):
@@ -157,7 +164,9 @@ def test_the_experts_of_transformers_build_and_match(tmp_path):
 
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = MixtralConfig(vocab_size=9, num_hidden_layers=1, num_local_experts=4, initializer_range=0.3, **sizes)
-    assert_exports(tmp_path, Formula(lambda model, x: model.net(x, use_cache=False)[0], net=MixtralModel(config)), tokens)
+    assert_exports(
+        tmp_path, Formula(lambda model, x: model.net(x, use_cache=False)[0], net=MixtralModel(config)), tokens
+    )
 
 
 def recurrent_layers():

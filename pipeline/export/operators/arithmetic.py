@@ -85,7 +85,9 @@ def floor_divide(self: Tensor, other: Any) -> Any:
         return NotImplemented
     rest = dividend.fmod(divisor)
     is_below = (rest != 0) & ((rest < 0) != (divisor < 0))
-    return torch.where(divisor == 0, dividend / divisor, ((dividend - rest) / divisor).round() - is_below.to(rest.dtype))
+    return torch.where(
+        divisor == 0, dividend / divisor, ((dividend - rest) / divisor).round() - is_below.to(rest.dtype)
+    )
 
 
 @rewrite(_aten.div.Tensor_mode, _aten.div.Scalar_mode)
@@ -96,7 +98,9 @@ def rounded_division(self: Tensor, other: Any, *, rounding_mode: str | None) -> 
         return dividend // divisor
     if rounding_mode is None:
         return dividend / divisor
-    return (dividend / divisor).trunc() if dividend.is_floating_point() else (dividend - dividend.fmod(divisor)) // divisor
+    return (
+        (dividend / divisor).trunc() if dividend.is_floating_point() else (dividend - dividend.fmod(divisor)) // divisor
+    )
 
 
 @rewrite(_aten.signbit.default)

@@ -99,7 +99,9 @@ def einsum(original: Callable[..., Any], equation: Any, *operands: Any) -> Tenso
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     for place, operand in enumerate(operands):
         if _has_complex(operand):
-            terms = (torch.einsum(equation, *operands[:place], part, *operands[place + 1 :]) for part in parts_of(operand))
+            terms = (
+                torch.einsum(equation, *operands[:place], part, *operands[place + 1 :]) for part in parts_of(operand)
+            )
             if not _has_complex(operands[place + 1 :]):
                 return joined(*terms)
             (a, b), (c, d) = map(parts_of, terms)
@@ -117,10 +119,16 @@ def cast(self: Tensor, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return joined(real, imaginary) if dtype.is_complex else real.clone()
 
 
-@rewrite(_aten.zeros.default, when=_has_complex)
-def zeros(size: Any, *, dtype: torch.dtype, **_: Any) -> Tensor:
+@rewrite(_aten.full.default, _aten.zeros.default, _aten.empty.memory_format, when=_has_complex)
+def full(size: Any, value: complex = 0, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     """It has no stock translation for complex numbers."""
-    return torch.view_as_complex(torch.zeros(*size, 2, dtype=dtype.to_real()))
+    return joined(*(_aten.full(size, part, dtype=(dtype or torch.cfloat).to_real()) for part in parts_of(value)))
+
+
+@rewrite(_aten.ones.default, when=_has_complex)
+def ones(size: Any, *, dtype: torch.dtype, **_: Any) -> Tensor:
+    """As for `full`."""
+    return full(size, 1, dtype=dtype)
 
 
 @rewrite(_aten.div.Tensor, _aten.div.Scalar, when=_has_complex)

@@ -106,6 +106,14 @@ def istft(
     return overlap_add(frames, size, hop, start) / torch.where(envelope == 0, 1, envelope)
 
 
+@substitute((torch, "hamming_window"))
+def hamming_window(
+    original: Callable[..., Any], size: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+) -> Tensor:
+    """ONNX has other coefficients."""
+    return alpha - beta + 2 * beta * torch.hann_window(size, periodic, **options)
+
+
 def _transform(parts: Parts, dims: Sequence[int], forward: bool) -> Parts:
     real, imaginary = parts
     for dim in dims:

@@ -64,7 +64,9 @@ def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
 
 
 @rewrite(_aten.scatter_reduce.two)
-def scatter_reduce(self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+def scatter_reduce(
+    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
     """TensorRT-RTX has no scatter that reduces, and the stock form of a mean is wrong."""
     least, most = (-math.inf, math.inf) if self.is_floating_point() else _limits(self.dtype)
     neutral = {"sum": 0, "mean": 0, "prod": 1, "amax": least, "amin": most}[reduce]

@@ -41,15 +41,21 @@ def max_pool1d(
     return torch.max_pool2d(input.unsqueeze(-2), kernel, step, pad, spacing, ceil_mode).squeeze(-2)
 
 
+@rewrite(_aten.max_pool1d_with_indices.default)
+def max_pool1d_with_indices(self: Tensor, *settings: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    """TensorRT's pooling gives no indices."""
+    return _max_pool(1, self, *settings, **named)
+
+
 @rewrite(_aten.max_pool2d_with_indices.default)
 def max_pool2d_with_indices(self: Tensor, *settings: Any, **named: Any) -> tuple[Tensor, Tensor]:
-    """TensorRT's pooling gives no indices."""
+    """As for `max_pool1d_with_indices`."""
     return _max_pool(2, self, *settings, **named)
 
 
 @rewrite(_aten.max_pool3d_with_indices.default)
 def max_pool3d_with_indices(self: Tensor, *settings: Any, **named: Any) -> tuple[Tensor, Tensor]:
-    """As for `max_pool2d_with_indices`."""
+    """As for `max_pool1d_with_indices`."""
     return _max_pool(3, self, *settings, **named)
 
 
@@ -65,7 +71,9 @@ def _max_pool(
     """Along each side from the last, take the first largest of each window."""
     indices = torch.arange(math.prod(self.shape[-rank:])).view(self.shape[-rank:]).expand(self.shape)
     for dim in range(-1, -rank - 1, -1):
-        kernel, step, pad, gap = (each[dim % len(each)] for each in (kernel_size, stride or kernel_size, padding, dilation))
+        kernel, step, pad, gap = (
+            each[dim % len(each)] for each in (kernel_size, stride or kernel_size, padding, dilation)
+        )
         size = self.shape[dim]
         last = size + 2 * pad - gap * (kernel - 1) - 1
         count = (torch.sym_min(last + step - 1, size + pad - 1) if ceil_mode else last) // step + 1

@@ -104,7 +104,7 @@ def _layer(module: nn.RNNBase, layer: int, reverse: bool, steps: Tensor, lengths
 
 @substitute((torch._VF, "_pack_padded_sequence"))  # type: ignore[attr-defined]
 def pack(original: Callable[..., Any], input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """It reads the lengths. Here the packed data remember the padded steps, and drop out unless the model reads them."""
+    """It reads the lengths. Here the packed data remember the padded steps, and drop out unless they are read."""
     steps, longest = input.transpose(0, int(batch_first)), lengths.max().item()
     torch._check(longest >= 1)
     torch._check(longest <= steps.shape[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -25,7 +24,9 @@ _ON_ROWS = (
 )
 
 
-@substitute((torch.nn.functional, "grouped_mm"), (torch, "_grouped_mm"), (torch.ops.transformers, "grouped_mm_fallback"))
+@substitute(
+    (torch.nn.functional, "grouped_mm"), (torch, "_grouped_mm"), ("transformers.integrations.moe", "_grouped_mm")
+)
 def grouped_mm(original: Callable[..., Any], rows: Tensor, weights: Tensor, offs: Any = None, **options: Any) -> Tensor:
     """ONNX has no product by groups of rows, which is how transformers computes its experts."""
     if (rows.ndim, weights.ndim) != (2, 3) or any(each is not None for each in options.values()):
@@ -131,8 +132,8 @@ def _every_row(mask: Tensor, values: Tensor) -> Tensor:
 
 def _write_selected(node: Any, mask: fx.Node) -> None:
     target, indices, values, *accumulate = node.args
-    write = functools.partial(_write, any(accumulate), _width(node))
-    node.target, node.args = write, (mask, target, values, *(each for each in indices if each is not mask))
+    places = (each for each in indices if each is not mask)
+    node.target, node.args = _write, (any(accumulate), _width(node), mask, target, values, *places)
 
 
 def _write(accumulate: bool, width: int, mask: Tensor, target: Tensor, values: Tensor, *indices: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The table from an operator to its fix.
 
 A fix is one function under one of the five decorators here, which are listed in the order in which they apply. Its
-docstring is its reason. Its test is the case of the same name in `tests/export/test_operators.py`.
+docstring is its reason. Its test is a case in `tests/export`, which builds it and compares it with PyTorch.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def substitute(*places: tuple[Any, str]) -> Callable[[Function], Function]:
     """Stand in for Python functions, each given as (owner, name), while the model is traced.
 
     This is for a function that would fix a length or read a tensor's values. The fix takes the original function,
-    and then that one's arguments.
+    and then that one's arguments. An owner that is text names a module, which counts only if it has been imported.
     """
     return _entry("substitute", places)
 
