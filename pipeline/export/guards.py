@@ -17,7 +17,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
 from pipeline.contract.metadata import BATCH
 from pipeline.contract.profiles import AxisRange
@@ -25,6 +24,7 @@ from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import StageError
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.torch_private import SizePrinter
 from pipeline.store.tools import is_installed
 
 #: A guard over more points than this is evaluated at the ends, around its own constants, and evenly between.
@@ -138,7 +138,7 @@ def function_of(expression: Any, symbols: Mapping[Any, str], axes: Sequence[str]
     """An expression over the tracer's symbols, as a function of the sizes of some axes."""
     # Symbols of one axis take one value. The source holds only what torch's own printer wrote.
     bound = ", ".join(f"{each}=point[{axes.index(symbols[each])}]" for each in expression.free_symbols)
-    return eval(f"lambda *point: (lambda {bound}: {PythonPrinter().doprint(expression)})()", dict(SYMPY_INTERP))
+    return eval(f"lambda *point: (lambda {bound}: {SizePrinter().doprint(expression)})()", dict(SYMPY_INTERP))
 
 
 class _Condition:

@@ -17,6 +17,18 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import _decomp, _fx_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
+from torch.utils._sympy.printers import PythonPrinter
+
+#: Correctness: users import the public functions by name, so only these that they call can be stood in for.
+PACK, UNPACK = (torch._VF, "_pack_padded_sequence"), (torch._VF, "_pad_packed_sequence")
+#: Correctness: only torch's own printer knows what each of its functions of sizes means in Python.
+SizePrinter = PythonPrinter
+
+
+def assume(*facts: Any) -> None:
+    """Correctness: the tracer can take no branch on a size that it read from a tensor, until it is told its range."""
+    for fact in facts:
+        torch._check(fact)
 
 
 @contextlib.contextmanager

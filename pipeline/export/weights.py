@@ -43,7 +43,7 @@ def externalize(model: ir.Model, module: nn.Module, location: str) -> list[Slot]
         held = value.const_value
         assert held is not None
         value.const_value = ir.ExternalTensor(
-            location, slots[id(tensor)].offset, tensor_bytes, held.dtype, shape=held.shape, name=key
+            location, slots[id(tensor)].offset, tensor_bytes, held.dtype, shape=ir.Shape(held.shape.numpy()), name=key
         )
     return list(slots.values())
 

@@ -64,13 +64,14 @@ FLOATS = {
     "var": lambda x, y: (x.nan_to_num().sin() + 100).var(-1),
     "std": lambda x, y: x.nan_to_num().clamp(-1e18, 1e18).std(-1),
     "cummax": lambda x, y: x.nan_to_num().cummax(1)[0],
-    "elu": lambda x, y: functional.elu(x),
     "mish": lambda x, y: functional.mish(x),
 }
 #: These come close to 0 by cancelling, in PyTorch too, so they also get an absolute error of 1e-6.
 CANCELLING = {
     "sigmoid": lambda x, y: x.sigmoid(),
-    "silu": lambda x, y: functional.silu(x),
+    "elu": lambda x, y: functional.elu(x),
+    # The sigmoid's absolute error is multiplied by x.
+    "silu": lambda x, y: functional.silu(x) / x.abs().clamp(1, 20),
     "gelu": lambda x, y: functional.gelu(x.clamp(-1e30, 1e30)),
     "gelu by tanh": lambda x, y: functional.gelu(x, approximate="tanh"),
     "softmax": lambda x, y: x.nan_to_num().softmax(-1),
@@ -81,15 +82,15 @@ CANCELLING = {
         x.nan_to_num().clamp(-1e30, 1e30), (y > 0).float(), reduction="none"
     ),
 }
-#: Each is exact. No divisor is 0 or -1.
+#: Each is exact. No divisor is 0 or -1. ONNX Runtime's sums and products are exact up to 2^53 only.
 INTEGERS = {
     "floor division": lambda x, y: x // y,
     "division by mode": lambda x, y: (x.div(y, rounding_mode="floor"), x.div(y, rounding_mode="trunc")),
     "division by a number": lambda x, y: (x // 7, x.div(-3, rounding_mode="floor"), x.div(3, rounding_mode="trunc")),
     "remainder": lambda x, y: (x % y, x % 1000003, x % -7, 1000003 % y),
     "fmod": lambda x, y: (x.fmod(y), x.fmod(-7)),
-    "sum": lambda x, y: ((x // 8).sum(-1), (x // 8192).sum(), (x // 8).cumsum(-1)),
-    "product": lambda x, y: ((x % 1400).prod(-1), (x % 1400).cumprod(-1)),
+    "sum": lambda x, y: ((x // 2**13).sum(-1), (x // 2**23).sum(), (x // 8).cumsum(-1)),
+    "product": lambda x, y: ((x % 450).prod(-1), (x % 1400).cumprod(-1)),
     "power": lambda x, y: ((x % 2000000) ** 3, (x % 20) ** (y % 15), 3 ** (y % 39), (x % 3000000000).square()),
     "order": lambda x, y: (x.maximum(y), x.minimum(y), x.amax(-1), x.amin(1), x.argmax(-1), x.sort(-1)[0]),
     "clamp": lambda x, y: (x.clamp(-(2**30) - 1, 2**30 + 1), x.clamp(min=y), x.relu()),

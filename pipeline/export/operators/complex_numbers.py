@@ -24,12 +24,13 @@ _PARTWISE: dict[Any, tuple[int, ...]] = {
     **dict.fromkeys((_aten.select.int, _aten.slice.Tensor, _aten.index.Tensor, _aten.index_select.default), (0,)),
     **dict.fromkeys((_aten.gather.default, _aten.roll.default, _aten.cat.default, _aten.stack.default), (0,)),
     **dict.fromkeys((_aten.split_with_sizes.default, _aten.unbind.int, _aten.neg.default, _aten.alias.default), (0,)),
-    **dict.fromkeys((_aten.sum.default, _aten.sum.dim_IntList, _aten.mean.default, _aten.mean.dim), (0,)),
+    **dict.fromkeys((_aten.sum.default, _aten.sum.dim_IntList), (0,)),
     **dict.fromkeys((_aten.cumsum.default, _aten.tril.default, _aten.triu.default, _aten.zeros_like.default), (0,)),
     **dict.fromkeys((_aten.add.Tensor, _aten.sub.Tensor, _aten.add.Scalar, _aten.sub.Scalar), (0, 1)),
     **dict.fromkeys((_aten.copy.default, _aten.slice_scatter.default, _aten.select_scatter.default), (0, 1)),
     **dict.fromkeys((_aten.constant_pad_nd.default, _aten.index_put.default, _aten.masked_fill.Scalar), (0, 2)),
-    _aten.where.self: (1, 2),
+    **dict.fromkeys((_aten.where.self, _aten.where.ScalarSelf, _aten.where.ScalarOther), (1, 2)),
+    _aten.pad.default: (0, 3),
 }
 _PRODUCTS = (_aten.mul.Tensor, _aten.mul.Scalar, _aten.mm.default, _aten.bmm.default, _aten.matmul.default)
 
@@ -91,6 +92,14 @@ for _fix, _operators in ((partwise, _PARTWISE), (product, _PRODUCTS)):
 def conj(original: Callable[..., Any], self: Tensor) -> Tensor:
     """It only sets a flag on a view, which a graph cannot hold."""
     return joined(self.real, -self.imag) if self.is_complex() else self
+
+
+@substitute((torch, "mean"), (Tensor, "mean"))
+def mean(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """On complex numbers, the tracer would fix the length that it divides by."""
+    if not input.is_complex():
+        return original(input, *args, **kwargs)
+    return joined(*(original(part, *args, **kwargs) for part in parts_of(input)))
 
 
 @substitute((torch, "einsum"))

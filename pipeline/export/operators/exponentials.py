@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -65,7 +64,7 @@ def logcumsumexp(self: Tensor, dim: int) -> Tensor:
 
 
 @rewrite(_aten.logsumexp.default)
-def logsumexp(self: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(self: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """ONNX does not ask for a shift by the largest element, and ONNX Runtime drops it beside an infinity."""
     x = self.float()
     highest = x.amax(dim, keepdim=True)

@@ -108,7 +108,12 @@ def istft(
 
 @substitute((torch, "hamming_window"))
 def hamming_window(
-    original: Callable[..., Any], size: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+    original: Callable[..., Any],
+    size: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    **options: Any,
 ) -> Tensor:
     """ONNX has other coefficients."""
     return alpha - beta + 2 * beta * torch.hann_window(size, periodic, **options)

@@ -11,6 +11,7 @@ from onnxscript import opset18 as op
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
+from pipeline.export import torch_private
 from pipeline.export.operators.table import substitute, translation
 
 #: For each of ONNX's gates, its place among PyTorch's.
@@ -102,16 +103,15 @@ def _layer(module: nn.RNNBase, layer: int, reverse: bool, steps: Tensor, lengths
     return outputs @ projection.T, last @ projection.T, cell
 
 
-@substitute((torch._VF, "_pack_padded_sequence"))  # type: ignore[attr-defined]
+@substitute(torch_private.PACK)
 def pack(original: Callable[..., Any], input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """It reads the lengths. Here the packed data remember the padded steps, and drop out unless they are read."""
     steps, longest = input.transpose(0, int(batch_first)), lengths.max().item()
-    torch._check(longest >= 1)
-    torch._check(longest <= steps.shape[0])
+    torch_private.assume(longest >= 1, longest <= steps.shape[0])
     return _packed(steps, lengths), (torch.arange(longest)[:, None] < lengths).sum(1)
 
 
-@substitute((torch._VF, "_pad_packed_sequence"))  # type: ignore[attr-defined]
+@substitute(torch_private.UNPACK)
 def unpack(
     original: Callable[..., Any], data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float, length: int
 ) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,8 @@ def route_everything(graph: fx.Graph) -> bool:
         # Of the nodes in between, only the sizes change. The next trace finds the new ones.
         for node in selections[mask]:
             node.meta.pop("unbacked_bindings", None)
-            replace(node, _every_place if node.target is _aten.nonzero.default else _every_row, mask, node.args[0])
+            every = _every_place if node.target is _aten.nonzero.default else _every_row
+            replace(node, every, mask, node.all_input_nodes[0])
         for node in writes:
             _write_selected(node, mask)
     return bool(routed)
@@ -137,7 +138,7 @@ def _write_selected(node: Any, mask: fx.Node) -> None:
 
 
 def _write(accumulate: bool, width: int, mask: Tensor, target: Tensor, values: Tensor, *indices: Tensor) -> Tensor:
-    is_selected, values = mask.flatten(), values.flatten(0, -width - 1).to(target.dtype)
+    is_selected, values = mask.flatten().bool(), values.flatten(0, -width - 1).to(target.dtype)
     rows, column = target.flatten(0, -width - 1), is_selected[(..., *[None] * width)]
     if not indices:
         return torch.where(column, rows + values if accumulate else values, rows).reshape(target.shape)

@@ -21,9 +21,8 @@ from pipeline.export import precision, reference
 from pipeline.export.frames import blame
 from pipeline.export.subject import Subject
 from pipeline.recipes import references
-from pipeline.recipes.module import pickling
+from pipeline.recipes.module import MODULE_FILE, pickling
 from pipeline.recipes.module.examples import Examples, as_arguments, examples_of
-from pipeline.recipes.module.recipe import MODULE_FILE
 from pipeline.recipes.source import Source
 from pipeline.store.samples import Arrays
 from pipeline.wiring import structure

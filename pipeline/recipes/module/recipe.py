@@ -6,9 +6,8 @@ import dataclasses
 
 from pipeline.errors import InputError
 from pipeline.export.subject import Subject
+from pipeline.recipes.module import MODULE_FILE
 from pipeline.recipes.source import Source
-
-MODULE_FILE = "module.pickle"
 
 
 def locate(source: Source) -> Source:
