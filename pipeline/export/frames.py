@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import traceback
 from pathlib import Path
 
@@ -17,6 +19,16 @@ def blame(error: BaseException) -> str:
     return f"\n  {format_frame(frames[-1])}" if frames else ""
 
 
+@functools.cache
+def line_in(stack_trace: str | None) -> str:
+    """The line of the model's code in the stack trace of a traced node, on a line of its own."""
+    places = re.findall(r'File "(.+)", line (\d+)', stack_trace or "")
+    frames = [traceback.FrameSummary(file, int(line), "") for file, line in places if not is_framework(file)]
+    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
+    return f"\n  {format_frame(frames[-1])}" if frames else ""
+
+
+@functools.cache
 def is_framework(file: str) -> bool:
     """Whether a file is Python's, torch's or ours, and so no part of a model."""
     ours = (Path(torch.__file__).parent, Path(__file__).parent.parent)

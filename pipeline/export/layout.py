@@ -16,3 +16,5 @@ class Layout:
     slots: list[Slot]
     #: The sizes at which the graph is still to be compared with PyTorch.
     probes: list[Probe]
+    #: For each line of the model's code, the names of its nodes. The graph does not hold them.
+    lines: dict[str, list[str]]

@@ -14,14 +14,15 @@ from pipeline.backends.arrays import numpy_dtype
 from pipeline.backends.retype import retype_to_fp32
 from pipeline.contract.tensors import TensorSpec
 from pipeline.errors import StageError, summary
+from pipeline.export.frames import line_in
 from pipeline.export.operators.table import fixes
 
 #: The attribute under which the traced wrapper holds the component, and so the start of each weight's name.
 ROOT = "module"
 
 
-def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
-    """Give the graph its public tensors, and name each node after its submodule."""
+def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, list[str]]:
+    """Give the graph its public tensors, name each node after its submodule, and return the nodes of each line."""
     graph = model.graph
     common.InlinePass()(model)
     common.IdentityEliminationPass()(model)
@@ -34,9 +35,11 @@ def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[Tensor
         if not fix.operators or any(node.op_type in fix.operators for node in graph.all_nodes()):
             fix.function(model)
 
+    lines: dict[str, list[str]] = {}
     # The numbered names cannot be those of public tensors, in which no slash occurs.
     for number, node in enumerate(ir.traversal.RecursiveGraphIterator(graph)):
         node.name = f"{_scope(node)}/{node.op_type}_{number}"
+        lines.setdefault(line_in(node.metadata_props.get("pkg.torch.onnx.stack_trace")), []).append(node.name)
         for index, value in enumerate(node.outputs):
             if value.name != "":
                 value.name = f"{node.name}:{index}"
@@ -53,6 +56,7 @@ def tidy(model: ir.Model, inputs: Sequence[TensorSpec], outputs: Sequence[Tensor
         for value in itertools.chain(each.inputs, each.initializers.values(), *(node.outputs for node in each)):
             value.metadata_props.clear()
     model.metadata_props.clear()
+    return lines
 
 
 def finish(name: str, model: ir.Model) -> onnx.ModelProto:

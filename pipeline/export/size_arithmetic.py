@@ -10,8 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import re
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +26,7 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import StageError
-from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.frames import line_in
 from pipeline.export.guards import Domain, Point, axes_of_symbols, function_of
 from pipeline.export.operators.sizes import SPACED
 from pipeline.export.size_forms import Forms
@@ -195,7 +193,7 @@ class _Arithmetic:
 
     def _refusal(self, node: fx.Node, fault: str) -> StageError:
         return StageError(
-            f"{self.component} cannot be exported: {fault}.{_line_of(node)}\n"
+            f"{self.component} cannot be exported: {fault}.{line_in(node.stack_trace)}\n"
             "Compute that with integers, as in `n * 3 // 10`, or narrow the range under `axes`."
         )
 
@@ -320,10 +318,3 @@ def _run(component: str, result: ir.Value, feed: Mapping[ir.Value, Sequence[int]
     part = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
     session = open_session(component, part, {}, LoadOptions(literal=True))
     return run_session(component, session, [str(result.name)], arrays)[0]
-
-
-def _line_of(node: fx.Node) -> str:
-    """The line of the model's code from which a node comes, on a line of its own."""
-    places = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [traceback.FrameSummary(file, int(line), "") for file, line in places if not is_framework(file)]
-    return f"\n  {format_frame(frames[-1])}" if frames else ""

@@ -61,10 +61,10 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         probes = check_guards(spec.name, program, spec.inputs, domain)
         with _explained(spec):
             size_arithmetic.make_exact(spec, program, graph, domain)
-            passes.tidy(graph, spec.inputs, outputs)
+            lines = passes.tidy(graph, spec.inputs, outputs)
         purity.assert_no_draws(spec.name, graph)
         slots = weights.externalize(graph, module, f"{spec.onnx}.data")
-        return passes.finish(spec.name, graph), Layout(outputs, slots, probes)
+        return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines)
 
 
 def warm_up() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from pipeline.backends.selection import backend_of, fingerprint_of, select_backe
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import validate_export_metadata
 from pipeline.contract.profiles import Profile, derive_profile
-from pipeline.errors import InputError
+from pipeline.errors import InputError, StageError
 from pipeline.stages.graph import Files, Graph
 from pipeline.steps import Demands, Job, Step, derived, files_of
 
@@ -61,4 +62,11 @@ def _job(graph: Graph, metadata: Mapping[str, Any], backend: Backend) -> Job[Fil
 
 
 def _build(graph: Graph, profile: Profile, backend: Backend, folder: Path) -> None:
-    backend.build(graph.spec, {name: file.path for name, file in graph.files.items()}, profile, folder)
+    try:
+        backend.build(graph.spec, {name: file.path for name, file in graph.files.items()}, profile, folder)
+    except StageError as error:
+        cause, _, remedy = str(error).rpartition("\n")
+        line_of = {node.rpartition("/")[2]: line for line, nodes in graph.lines.items() for node in nodes}
+        if line := next(filter(None, map(line_of.get, re.findall(r"/([A-Za-z0-9]+_\d+)", cause))), None):
+            raise StageError(f"{cause}{line}\n{remedy}") from error
+        raise

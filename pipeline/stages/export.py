@@ -35,6 +35,7 @@ class _Pending:
     """Of a trace's layout, what can be read without importing torch."""
 
     probes: list[object]
+    lines: dict[str, list[str]]
 
 
 def export_steps(
@@ -56,7 +57,8 @@ def export_steps(
         def result(entry: Entry) -> Graph:
             files, name = files_of(entry), str(spec.samples)
             samples = {name: files.pop(name, captured.samples[name])}
-            return Graph(dataclasses.replace(spec, outputs=data_of(entry, tuple[TensorSpec, ...])), files, samples)
+            exported = dataclasses.replace(spec, outputs=data_of(entry, tuple[TensorSpec, ...]))
+            return Graph(exported, files, samples, data_of(traced, _Pending).lines)
 
         # A change in the model's code that leaves the graph and its tensors as they were ends here.
         inputs: dict[str, object] = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256}

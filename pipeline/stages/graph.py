@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,8 @@ class Graph:
     spec: ComponentSpec
     files: Files
     samples: Files = field(default_factory=dict)
+    #: Where the model was traced: for each line of its code, the names of its nodes.
+    lines: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:

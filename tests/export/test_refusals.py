@@ -177,6 +177,16 @@ def test_what_no_engine_can_compute_is_named(tmp_path, function, sample, cause):
         run_module(tmp_path, Formula(function), sample)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_what_the_builder_lacks_is_refused_with_its_line(tmp_path, precision):
+    def selects(model, x):
+        hidden = model.mix(x)
+        return hidden[hidden > 0] + 1
+
+    with pytest.raises(StageError, match=r"(?s)NonZero.*test_refusals.py:\d+   return hidden\[hidden > 0\] \+ 1\n"):
+        run_module(tmp_path, Formula(selects), precision=precision)
+
+
 @pytest.mark.parametrize(
     ("call", "condition"),
     [
