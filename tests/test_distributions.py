@@ -42,8 +42,8 @@ def test_every_library_that_the_source_imports_is_declared():
     modules = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"pipeline"}
     spelled = {"PIL": "pillow", "google": "protobuf", "ruamel": "ruamel-yaml"}
     imported = {spelled.get(name, canonicalize_name(name)) for name in modules}
-    # lerobot brings the two that read its datasets.
-    assert imported - set(requirements(".", "ray", "gr00t", "peft")) == {"av", "pyarrow"}
+    # lerobot brings the one that reads its datasets.
+    assert imported - set(requirements(".", "ray", "gr00t", "peft", "diffusers")) == {"pyarrow"}
 
 
 def test_every_range_has_two_ends_and_the_lower_one_is_the_one_that_is_tested():

@@ -10,7 +10,7 @@ from pipeline.contract.metadata import batch_sizes, recipe_of
 from pipeline.contract.profiles import axis_ranges
 from pipeline.runtime.contents import open_bundle, open_contents
 
-_host_code = click.option(
+host_code_option = click.option(
     "--allow-host-code", is_flag=True, help="Load version-compatible engines, which carry machine code."
 )
 
@@ -31,7 +31,7 @@ def outcome(contents: Contents) -> dict[str, object]:
 @click.argument("bundle")
 @click.option("--run", is_flag=True, help="Also run the engines here on the stored samples, and compare with PyTorch.")
 @click.option("--cuda-graphs", is_flag=True, help="With --run: replay each engine as a CUDA graph.")
-@_host_code
+@host_code_option
 @terminal.reports
 def check(bundle: str, run: bool, cuda_graphs: bool, allow_host_code: bool, as_json: bool) -> None:
     """Check that a bundle, a folder or a pack, is whole: every digest, and the metadata against the manifest."""
@@ -62,7 +62,7 @@ def check(bundle: str, run: bool, cuda_graphs: bool, allow_host_code: bool, as_j
 @click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, help="Timed runs.")
 @click.option("--warmup", type=click.IntRange(0), default=10, show_default=True, help="Runs before those.")
 @click.option("--cuda-graphs", is_flag=True, help="Replay each engine as a CUDA graph.")
-@_host_code
+@host_code_option
 @terminal.reports
 def bench(bundle: str, iterations: int, warmup: int, cuda_graphs: bool, allow_host_code: bool, as_json: bool) -> None:
     """Measure each component's median and p99 latency on this machine, at its usual sizes."""

@@ -144,8 +144,8 @@ def _on_disk(root: Path, text: str) -> Path:
 
 def _explain(fault: Mapping[str, Any], name: str, parsed: Document, overridden: list[tuple[str, ...]]) -> str:
     path, found = fault["loc"], parsed.lines(fault["loc"])
-    if path == ("precision", "default") and len(found) < 2:
-        path = ("precision",)
+    if path[:1] == ("batch_size",) or (path == ("precision", "default") and len(found) < 2):
+        path = path[:1]
     from_flag = any(path[: len(keys)] == keys[: len(path)] for keys in overridden)
     place = "the command line" if from_flag else f"{name}, line {found[-1]}" if found else name
     dotted = ".".join(map(str, path))

@@ -45,7 +45,8 @@ def check_export(folder: Path, hasher: Hasher = Span.sha256) -> Contents:
         records = parse_records(metadata.get("files", {}))
         for component in components.values():
             derive_profile(metadata, component.inputs)
-            if unlisted := {component.onnx, component.samples or component.onnx} - set(records):
+            needed = {component.onnx, component.samples or component.onnx, *metadata.get("model_files", ())}
+            if unlisted := needed - set(records):
                 raise ValueError(f"it holds no digest for {', '.join(sorted(unlisted))}")
     _refuse(folder, damage(records, spans, hasher), "Copy the folder again, or export the model again.")
     return Contents(folder, spans, metadata, components, None)
@@ -119,6 +120,10 @@ def _disagreements(
     if not manifest.components:
         yield f"{MANIFEST_FILE} lists no component"
     yield from differ("the model's digest", manifest.model_digest, metadata.get("model_digest"))
+    with well_formed("its list of files"):
+        records = parse_records(metadata.get("files", {}))
+        for file in metadata.get("model_files", ()):
+            yield from differ(f"the record of {file}", manifest.files.get(file), records[file])
     if components:
         yield from differ("the components", sorted(manifest.components), sorted(components))
     for name, built in manifest.components.items():

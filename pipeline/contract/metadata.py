@@ -42,6 +42,7 @@ RESERVED_KEYS = frozenset(
         "exporter_digest",
         "transforms",
         "model_source",
+        "model_files",
         "tools",
         "verify",
         "weight_checks",

@@ -1,4 +1,4 @@
-"""Whether a server may put the requests of several callers into one batch."""
+"""Whether the rows of a batch affect each other. If not, a server may join batches, and a caller may divide them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from pipeline import compare
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import BATCH
 from pipeline.export import precision
+from pipeline.export.axes import Sizes
 from pipeline.export.recording import Recorded
-from pipeline.export.reference import replay
+from pipeline.export.reference import call_model, draw, map_tensors, replay
+from pipeline.export.subject import Subject
+from pipeline.wiring.structure import flatten_result
 
 
 def rows_are_independent(spec: ComponentSpec, module: nn.Module, calls: Sequence[Recorded]) -> bool:
@@ -35,3 +38,21 @@ def rows_are_independent(spec: ComponentSpec, module: nn.Module, calls: Sequence
                 if limits.breach(compare.measure(alone[name], value, floors[name], strict=True)):
                     return False
     return True
+
+
+def answers_rows_alone(subject: Subject, sizes: Sizes) -> bool:
+    """Whether the whole model gives the last of two rows alone what it gives it beside the first."""
+    try:
+        inputs = draw(subject, 2, sizes)
+        both, alone = (
+            precision.stored(flatten_result(call_model(subject, each))[0])
+            for each in (inputs, map_tensors(inputs, lambda tensor: tensor[1:]))
+        )
+    except Exception:  # noqa: BLE001 (a model or a sample that takes no such batch)
+        return False
+    limits, floors = compare.limits_for("fp32"), compare.noise_floors([both])
+    return all(
+        value.shape[:1] == (2,)
+        and not limits.breach(compare.measure(alone[name], value[1:], floors[name], strict=True))
+        for name, value in both.items()
+    )

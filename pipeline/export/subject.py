@@ -80,6 +80,8 @@ class Subject:
     run: Callable[[Mapping[str, Any]], Any] | None = None
     #: More metadata, from the recorded call at the usual sizes, the batch size and each part's precision.
     describe: Callable[[Recording, int, Mapping[str, str]], Mapping[str, Any]] | None = None
+    #: By name, the data files that the bundle carries for the recipe's `empty_model` and `processor`.
+    files: Mapping[str, bytes] = field(default_factory=dict)
     #: For a KV cache: turns a sample into one whose tokens `run` feeds in several calls, each on the last one's cache.
     stepwise: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     #: Whether its graphs or its metadata hold for one batch size only.

@@ -40,6 +40,8 @@ class ModelSummary:
     #: These two go into the metadata: the entry `wiring`, and the recipe's own keys.
     wiring: dict[str, Any]
     described: dict[str, Any]
+    #: The names of the data files that the bundle carries.
+    files: list[str]
     #: The bytes of its parameters and buffers.
     size: int
     weights_digest: str

@@ -9,7 +9,8 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.metadata import BATCH, RESERVED_KEYS
+from pipeline.contract.manifest import MANIFEST_FILE
+from pipeline.contract.metadata import BATCH, METADATA_FILE, RESERVED_KEYS
 from pipeline.contract.tensors import format_shape
 from pipeline.errors import InputError, listing, nearest
 from pipeline.export.capture import record_range, shapes_of
@@ -77,10 +78,26 @@ def survey(
         precision=config.precision.get("default") or (used.pop() if len(used) == 1 else subject.precision),
         wiring=dict(subject.wiring),
         described=_described(subject, recordings[0], batch_size, precisions),
+        files=_write_files(subject, components, folder),
         size=sum(each.numel() * each.element_size() for each in tensors),
         weights_digest=prints[None].weights,
     )
     return found, recordings
+
+
+def _write_files(subject: Subject, components: Mapping[str, ComponentSummary], folder: Path) -> list[str]:
+    taken = {METADATA_FILE, MANIFEST_FILE, *(path.name for path in folder.iterdir())}
+    taken |= {
+        file + end
+        for each in components.values()
+        for file in (each.spec.onnx, each.spec.engine)
+        for end in ("", ".data")
+    }
+    for name, data in subject.files.items():
+        if name in taken or Path(name).name != name:
+            raise InputError(f"the recipe gives the file {name}, a name that a bundle cannot hold.\nRename it.")
+        (folder / name).write_bytes(data)
+    return sorted(subject.files)
 
 
 def _described(subject: Subject, usual: Recording, batch_size: int, precisions: Mapping[str, str]) -> dict[str, Any]:

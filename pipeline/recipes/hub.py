@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 #: What describes a model and its processors. Code is fetched too, but runs only with `trust_remote_code`.
 DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".codes", ".py")
+SENTENCE_MODULES = "modules.json"
 _TIMEOUT = 20
 
 
@@ -66,6 +69,13 @@ def _download(repo: str, revision: str | None, args: Mapping[str, Any], weights:
     files = _descriptions(names, subfolder)
     if weights:
         files += _weights(names, subfolder, args, checkpoints.read_json(fetch(config)) if config in names else {})
+    if weights and str(subfolder / SENTENCE_MODULES) in names:
+        # sentence-transformers keeps each further module in a folder such as 2_Dense.
+        places = {path.parent for path in map(PurePosixPath, names) if re.fullmatch(r"\d+_\w+", path.parent.name)}
+        for place in sorted(each for each in places if each.parent == subfolder):
+            files += [
+                name for name in _descriptions(names, place) + _weights(names, place, {}, {}) if name not in files
+            ]
     if not files:
         raise InputError(f"the hub's {repo} holds no config.json or weights.\nGive a PyTorch model.")
     paths = [fetch(name) for name in files]
@@ -77,8 +87,8 @@ def _download(repo: str, revision: str | None, args: Mapping[str, Any], weights:
 def _from_hub_cache(repo: str, revision: str | None, subfolder: PurePosixPath, error: Exception) -> Path:
     import huggingface_hub
 
-    for place in (subfolder, PurePosixPath()):
-        config = huggingface_hub.try_to_load_from_cache(repo, str(place / "config.json"), revision=revision)
+    for place, name in itertools.product((subfolder, PurePosixPath()), ("config.json", "adapter_config.json")):
+        config = huggingface_hub.try_to_load_from_cache(repo, str(place / name), revision=revision)
         if isinstance(config, str):
             break
     else:

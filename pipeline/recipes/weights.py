@@ -37,7 +37,7 @@ def load_weights(model: nn.Module, files: Sequence[Path]) -> None:
     state: dict[str, Any] = {}
     for path in files:
         if path.suffix.lower() != ".json":
-            state |= _read(path)
+            state |= read_weights(path)
     own = model.state_dict(keep_vars=True)
     state = _as_named_in(state, own)
     # A file may hold tied weights under one of their names only.
@@ -68,7 +68,7 @@ def load_weights(model: nn.Module, files: Sequence[Path]) -> None:
     model.load_state_dict({name: state.get(name, state[present[id(each)]]) for name, each in own.items()})
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_weights(path: Path) -> dict[str, Any]:
     try:
         if is_safetensors(path):
             return safetensors.torch.load_file(path)

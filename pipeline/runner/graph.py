@@ -75,7 +75,8 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         comparisons = verify.verify_steps(graphs, engines, backend, captured, metadata, plan.limits, plan.level)
 
     # Nothing is copied into the output folder until every component has passed.
-    exported = stamp.metadata_step(adopted, metadata, graphs, scratch, [*engines, *comparisons])
+    model_files = captured.model_files if captured else {}
+    exported = stamp.metadata_step(adopted, metadata, graphs, model_files, scratch, [*engines, *comparisons])
     stamped = [] if adopted else [publish.stamp_step(exported, output, digests)]
     manifest, bundled = derived("manifest", None, lambda _: plan.published), []
     if backend and ("build" in wanted or "verify" in wanted):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from torch import nn
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.errors import InputError, listing
-from pipeline.wiring import structure, weights
+from pipeline.wiring import conventions, structure, weights
 from pipeline.wiring.calls import Call
 from pipeline.wiring.routes import find_wiring
 from pipeline.wiring.wrappers import submodule, unwrapped, without_wrappers
@@ -25,8 +24,6 @@ logger = logging.getLogger(__name__)
 
 Run = Callable[[Mapping[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
-#: What transformers adds to calls. With these values, they ask for what the graph does anyway.
-_NEUTRAL = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
 #: A wiring reads a model and then patches it. Another thread must not come in between.
 _attaching = threading.Lock()
 
@@ -74,7 +71,7 @@ def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str, state:
     dtypes = {tensor.name: tensor.dtype for tensor in spec.inputs}
     model_dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
 
-    is_neutral = functools.cache(lambda name, value: _is_neutral(submodule(model, path), name, value))
+    is_neutral = functools.cache(lambda name, value: conventions.is_neutral(submodule(model, path), name, value))
 
     def call(arguments: dict[str, Any]) -> Any:
         try:
@@ -93,21 +90,13 @@ def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str, state:
         }
         return structure.rebuild(result, {**outputs, **restored}, model)
 
-    return call
+    if not conventions.is_of_transformers(model):
+        return call
+    return conventions.as_exported(call, recorded, result, getattr(submodule(model, path), "config", None))
 
 
 def _as_float(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
     return arrays.cast(tensor, dtype) if tensor.is_floating_point() and arrays.is_float(dtype) else tensor
-
-
-def _is_neutral(module: nn.Module, name: str, value: object) -> bool:
-    """Whether passing an argument does the same as leaving it out. Outside transformers, only its default does."""
-    parameter = inspect.signature(module.forward).parameters.get(name)
-    if parameter is not None and value is parameter.default:
-        return True
-    if not any(kind.__module__.startswith("transformers") for each in module.modules() for kind in type(each).__mro__):
-        return False
-    return value in (None, _NEUTRAL[name]) if name in _NEUTRAL else value is None and parameter is None
 
 
 def _assert_same_call(

@@ -17,6 +17,7 @@ from pipeline.contract.bundle import Contents
 from pipeline.errors import InputError, StageError, nearest
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.contents import open_contents, unchanged
+from pipeline.runtime.model_files import ask_recipe
 
 
 class Bundle(Mapping[str, LoadedComponent]):
@@ -27,6 +28,7 @@ class Bundle(Mapping[str, LoadedComponent]):
 
     def __init__(self, contents: Contents, backend: Backend, files: Mapping[str, str], options: LoadOptions) -> None:
         self._contents = contents
+        self._model: Any = None
         self._components: dict[str, LoadedComponent] = {}
         options = dataclasses.replace(options, takes_turns=len(files) > 1)
         with contextlib.ExitStack() as undo:
@@ -64,6 +66,32 @@ class Bundle(Mapping[str, LoadedComponent]):
 
         runs = {name: component.run for name, component in self.items()}
         return attached(model, self._contents.metadata, self._contents.components, runs)
+
+    def model(self) -> Any:
+        """The model with the engines in place of its weights. It needs its library, such as transformers, and no
+        checkpoint.
+
+        Returns:
+            The same object each time. It works until the bundle is closed.
+
+        Raises:
+            InputError: The bundle does not carry its model's config, or some weights lie outside its engines.
+            BundleError: A file has changed since the bundle was loaded.
+        """
+        from pipeline.runtime.standalone import standalone_model
+
+        if self._model is None:
+            self._model = standalone_model(self._contents, {name: each.run for name, each in self.items()})
+        return self._model
+
+    def processor(self) -> Any:
+        """The model's tokenizer or processor, as its library loads it.
+
+        Raises:
+            InputError: The bundle carries none.
+            BundleError: A file has changed since the bundle was loaded.
+        """
+        return ask_recipe(self._contents, "processor")
 
     def close(self) -> None:
         """Free the engines. After that, `run` raises `InputError`."""

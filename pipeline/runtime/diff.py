@@ -65,6 +65,9 @@ def _bundle(old: Contents, new: Contents) -> Iterator[Finding]:
     tools = [each.metadata.get("tools", {}) for each in (old, new)]
     for name in sorted({*tools[0], *tools[1]}):
         yield from _differ("tools", name, tools[0].get(name), tools[1].get(name))
+    for name in sorted({*old.metadata.get("model_files", ()), *new.metadata.get("model_files", ())}):
+        was, now = (each.files[name].sha256 if name in each.files else None for each in (before, after))
+        yield from _differ("metadata", name, was, now, now is None)
     axes = {
         key_of_axis(each.metadata, axis)
         for each in (old, new)
@@ -73,8 +76,8 @@ def _bundle(old: Contents, new: Contents) -> Iterator[Finding]:
     }
     told_elsewhere = axes | RESERVED_KEYS - {*BINDING_KEYS, "recipe", "model_source", "verify"}
     told_elsewhere |= {"batch_size"} if "dynamic_batch" in new.metadata else set()
-    then, now = (each.metadata.get("dynamic_batch", {}).get("independent_rows", []) for each in (old, new))
-    yield from _differ("metadata", "components that a server may batch", then, now, not {*then} <= {*now})
+    then, later = (each.metadata.get("dynamic_batch", {}).get("independent_rows", []) for each in (old, new))
+    yield from _differ("metadata", "components that a server may batch", then, later, not {*then} <= {*later})
     for key in sorted({*old.metadata, *new.metadata} - told_elsewhere):
         breaking = key in BINDING_KEYS and key in old.metadata and not _kept(old.metadata[key], new.metadata.get(key))
         yield from _differ("metadata", key, old.metadata.get(key), new.metadata.get(key), breaking)

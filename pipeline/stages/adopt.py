@@ -56,7 +56,8 @@ def adopt(contents: Contents, digests: Digests) -> Export:
         for spec in contents.components.values()
     ]
     path = contents.path / METADATA_FILE
-    return Export(contents.metadata, Stored(path, digests.of(path)), graphs)
+    model_files = stored(*contents.metadata.get("model_files", ()))
+    return Export(contents.metadata, Stored(path, digests.of(path)), graphs, model_files)
 
 
 def graph_steps(
@@ -132,6 +133,7 @@ def same_model(export: Export, config: Config, capture: Callable[[Config], Captu
         "weights": metadata.get("model_digest") != captured.summary.weights_digest,
         "components": [each.name for each in specs] != [each.name for each in captured.specs],
         "inputs": [(each.inputs, each.call) for each in specs] != [(each.inputs, each.call) for each in captured.specs],
+        "files": bool(export.model_files) and metadata.get("definition_digest") != captured.definition_digest,
     }
     if what := next((what for what, differs in stale.items() if differs), None):
         raise _stale(what)

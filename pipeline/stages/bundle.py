@@ -52,7 +52,7 @@ def manifest_step(
 
 def files_of(export: Export, engines: Sequence[Files]) -> dict[str, Stored]:
     """Every file of the bundle but its manifest."""
-    groups = (*engines, *(graph.samples for graph in export.graphs))
+    groups = (*engines, *(graph.samples for graph in export.graphs), export.model_files)
     return {METADATA_FILE: export.metadata_file} | {name: file for files in groups for name, file in files.items()}
 
 

@@ -99,11 +99,16 @@ class Captured:
     model: Model
     summary: ModelSummary
     imported: dict[str, SourceFile]
+    #: Each component's samples, and the model's data files.
     samples: Files
 
     @property
     def specs(self) -> list[ComponentSpec]:
         return [each.spec for each in self.summary.components.values()]
+
+    @property
+    def model_files(self) -> Files:
+        return {name: self.samples[name] for name in self.summary.files}
 
     @property
     def definition_digest(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from pipeline.contract.metadata import (
 )
 from pipeline.stages.capture import Captured
 from pipeline.stages.export import EXPORT_TOOLS
-from pipeline.stages.graph import Graph
+from pipeline.stages.graph import Files, Graph
 from pipeline.steps import Step, derived
 from pipeline.store import tools
 from pipeline.store.output import Stored
@@ -31,6 +31,8 @@ class Export:
     metadata: Mapping[str, Any]
     metadata_file: Stored
     graphs: Sequence[Graph]
+    #: The model's config, its tokenizer and the like.
+    model_files: Files = field(default_factory=dict)
 
     @property
     def has_samples(self) -> bool:
@@ -38,7 +40,7 @@ class Export:
 
     @property
     def files(self) -> dict[str, Stored]:
-        return {METADATA_FILE: self.metadata_file, **_files(self.graphs)}
+        return {METADATA_FILE: self.metadata_file, **_files(self.graphs), **self.model_files}
 
 
 def draft(captured: Captured, limits: Mapping[str, float], transforms: Sequence[str]) -> dict[str, Any]:
@@ -61,6 +63,7 @@ def draft(captured: Captured, limits: Mapping[str, float], transforms: Sequence[
         "dynamic_batch": summary.has_dynamic_batch and {"independent_rows": independent},
         "verify": dict(limits),
         "model_source": dict(source.origin),
+        "model_files": summary.files,
         "transforms": list(transforms),
     }
     metadata |= {key: value for key, value in optional.items() if value}
@@ -83,6 +86,7 @@ def metadata_step(
     adopted: Export | None,
     metadata: Mapping[str, Any],
     graphs: Sequence[Step[Graph]],
+    model_files: Files,
     scratch: Path,
     after: Sequence[Step[object]],
 ) -> Step[Export]:
@@ -90,18 +94,18 @@ def metadata_step(
     return derived(
         "metadata",
         None,
-        lambda values: adopted or _stamp(metadata, [values(each) for each in graphs], scratch),
+        lambda values: adopted or _stamp(metadata, [values(each) for each in graphs], model_files, scratch),
         [*graphs, *after],
     )
 
 
-def _stamp(metadata: Mapping[str, Any], graphs: Sequence[Graph], scratch: Path) -> Export:
+def _stamp(metadata: Mapping[str, Any], graphs: Sequence[Graph], model_files: Files, scratch: Path) -> Export:
     whole = {
         **metadata,
         "components": {graph.spec.name: graph.spec.to_json() for graph in graphs},
-        "files": {name: file.record.to_json() for name, file in sorted(_files(graphs).items())},
+        "files": {name: file.record.to_json() for name, file in sorted({**_files(graphs), **model_files}.items())},
     }
-    return Export(whole, store_bytes(scratch / METADATA_FILE, dump_json(whole)), graphs)
+    return Export(whole, store_bytes(scratch / METADATA_FILE, dump_json(whole)), graphs, model_files)
 
 
 def store_bytes(path: Path, data: bytes) -> Stored:

@@ -104,11 +104,8 @@ def test_a_trial_that_crashes_fails_the_proof_and_is_in_the_table(tmp_path):
     )
     result = enginesmith("doctor", "--prove", "--json", env={"PYTHONPATH": str(tmp_path)})
     assert (result.status, result.json["ok"]) == (1, False)
-    assert result.json["proof"][-1] == {
-        "name": "onnxruntime: build",
-        "status": "failed",
-        "detail": "it crashed, with status -9",
-    }
+    crashed = {"name": "onnxruntime: build", "status": "failed", "detail": "it crashed, with status -9"}
+    assert crashed in result.json["proof"]
 
 
 def test_prune_empties_the_cache_and_leaves_the_bundle(project):

@@ -111,7 +111,7 @@ def test_a_fault_behind_an_alias_is_named_where_it_is_written(load):
         ("size: 2", "size: yes", "line 7.*should be a number"),
         ("0.001", ".nan", "line 10"),
         ("max: 64", "max: 4", "min <= opt <= max"),
-        ("seq_len", "batch_size", "the batch is static"),
+        ("seq_len", "batch_size", "set it at the top level"),
         ("  sample", "\tsample", "line 4.*not tabs"),
         ("fp16", "!!python/name:os.getcwd", "plain data only"),
         (CLEAN, "# nothing", "is empty"),

@@ -42,7 +42,7 @@ def settled(offered, written, runs):
     ],
 )
 def test_defaults_fall_on_the_steps(offered, written, expected):
-    assert wanted_ranges({"n": offered}, {"n": AxisConfig(**written)})["n"] == expected
+    assert wanted_ranges({"n": offered}, {"n": AxisConfig(**written)})["n"] == AxisRange(*expected)
 
 
 def test_a_written_size_between_the_steps_is_refused():
@@ -67,7 +67,7 @@ def test_a_written_size_between_the_steps_is_refused():
     ],
 )
 def test_a_default_step_is_found_with_a_notice(caplog, usual, written, runs, expected):
-    assert settled(Axis(usual), written, runs) == expected
+    assert settled(Axis(usual), written, runs) == AxisRange(*expected)
     assert f"narrowed to {AxisRange(*expected)}" in caplog.text
 
 

@@ -30,6 +30,7 @@ from pipeline.stages.capture import Model
 from pipeline.store.cache import Cache
 from pipeline.store.output import Output
 from pipeline.wiring import structure
+from pipeline.wiring.wrappers import without_wrappers
 
 #: For a model that an older torch cannot export. It must then be refused, not built wrong.
 NEEDS_RECENT_TORCH = pytest.mark.xfail(torch.__version__ < "2.13", reason="needs torch 2.13", raises=EnginesmithError)
@@ -83,7 +84,8 @@ class Exported:
     def assert_matches(self, **sizes):
         """Compare the attached model with PyTorch at these sizes, by another measure than the product's own."""
         inputs = reference.draw(self.subject, self.metadata["batch_size"], sizes)
-        expected = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
+        with without_wrappers(self.subject.model):
+            expected = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
         with self.attach():
             actual = structure.flatten_result(reference.call_model(self.subject, inputs))[0]
         assert actual.keys() == expected.keys()
@@ -108,11 +110,11 @@ def assert_exports(folder, model, sample=rows, axes=LENGTH, **settings):
     return exported
 
 
-def run_subject(folder, subject, *, engine=True, **settings):
+def run_subject(folder, subject, *, engine=True, recipe="torch", **settings):
     """Build for RTX, or without `engine` for ONNX Runtime. `folder` also gets a copy of the files of `onnx/`."""
     backend = {"backend": "tensorrt-rtx", "tensorrt": {"gpus": ["sm89"]}} if engine else {"backend": "onnxruntime"}
     config = Config.model_validate({"model": {"sample": "tests:sample"}, "batch_size": 2, **backend, **settings})
-    folder, source = Path(folder), Source("torch", None, config, Path(folder))
+    folder, source = Path(folder), Source(recipe, None, config, Path(folder))
     output, cache = Output(folder / "out"), Cache(folder / "steps")
     with loading.made_ready(subject, source) as subject, cache.session() as scratch, output.claim():
         model = _InMemory(source, {}, loaded=loading.Loaded(subject))

@@ -8,8 +8,8 @@ import pytest
 from pipeline.contract.bundle import check_folder
 
 
-def crash_at_each_write(project, tmp_path, restored):
-    """Go from the old bundle to the new one, dying one write later each time. Returns the writes of a whole run."""
+def crash_at_each_write(project, tmp_path, restored, stride=1):
+    """Go from the old bundle to the new one, dying some writes later each time. Returns the writes of a whole run."""
     old = project.published()
     for name in restored:
         shutil.copytree(project / name, tmp_path / "saved" / name)
@@ -18,7 +18,7 @@ def crash_at_each_write(project, tmp_path, restored):
     new, alike = project.published(), project.repeatable()
     assert new["engines"] != old["engines"]
 
-    for point in itertools.count(1):
+    for point in itertools.count(1, stride):
         for name in restored:
             shutil.rmtree(project / name)
             shutil.copytree(tmp_path / "saved" / name, project / name)
@@ -39,9 +39,10 @@ def crash_at_each_write(project, tmp_path, restored):
         assert not list((project / "out").rglob("*.partial"))
 
 
-def test_the_bundle_is_whole_wherever_publishing_is_cut_short(project, tmp_path):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_bundle_is_whole_wherever_publishing_is_cut_short(project, tmp_path, stride):
     project.write_weights(head=1)
-    writes = crash_at_each_write(project, tmp_path, ["out"])
+    writes = crash_at_each_write(project, tmp_path, ["out"], stride)
     assert sum(write.startswith("os.rename") and write.endswith(".new") for write in writes) == 2
 
 

@@ -1,4 +1,4 @@
-"""Merging a PEFT adapter, such as a LoRA, into the model that it lies beside."""
+"""Merging a PEFT adapter, such as a LoRA, into its base model."""
 
 from __future__ import annotations
 
@@ -7,10 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import transformers
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from pipeline.errors import InputError, listing, summary
+from pipeline.recipes import checkpoints
+from pipeline.recipes.huggingface.locate import ADAPTER_CONFIG
+from pipeline.recipes.weights import read_weights
+
+#: The head that each of peft's tasks puts on a base.
+_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def head_of(folder: Path, weights: Path, default: Any) -> tuple[Any, dict[str, Any]]:
+    """The class that an adapter was trained on, and its arguments. The count of labels shows in the saved head."""
+    config = checkpoints.read_json(folder / ADAPTER_CONFIG)
+    name = _HEADS.get(config.get("task_type", "")) or (config.get("auto_mapping") or {}).get("base_model_class", "")
+    ends = ("classifier.weight", "classifier.out_proj.weight", "classification_head.out_proj.weight", "score.weight")
+    sizes = [len(each) for key, each in read_weights(weights).items() if key.endswith(ends) and "pre_" not in key]
+    settings = {"num_labels": sizes[0], "ignore_mismatched_sizes": True} if sizes else {}
+    return getattr(transformers, name, default), settings
 
 
 def merged(model: Any, folder: Path) -> Any:

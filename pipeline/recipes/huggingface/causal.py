@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from pipeline.wiring.calls import Call, intercept, invoke, without_kv_cache
+from pipeline.wiring.conventions import tuple_if_asked
 
 _RESTATED = ("attention_mask", "position_ids", "logits_to_keep")
 
 
 @contextlib.contextmanager
 def route(model: Any, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
-    with without_kv_cache(model), intercept(model, functools.partial(_restated, calls["model"])):
+    with without_kv_cache(model), intercept(model, tuple_if_asked(functools.partial(_restated, calls["model"]))):
         yield
 
 

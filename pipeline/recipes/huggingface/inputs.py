@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import transformers
 
 from pipeline.errors import InputError, summary
 from pipeline.export.subject import Axis
+from pipeline.recipes.huggingface.carried import AUDIO, PROCESSOR_FILES, TOKENIZER_FILES, has_any
 from pipeline.recipes.huggingface.text import Text, text_axis
 
 logger = logging.getLogger(__name__)
@@ -23,18 +26,9 @@ Sample = Callable[..., dict[str, Any]]
 #: Makes the inputs of one modality, from the batch size and all axes.
 Maker = Callable[[int, dict[str, int]], dict[str, Any]]
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-    "vocab.json",
-    "spiece.model",
-    "tokenizer.model",
-)
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_AUDIO = ("input_features", "input_values")
 #: A model that generates takes by default as many tokens as it can, up to this.
 _GENERATED_TOKENS = 1024
+_LEAST_EDGE = 32
 
 
 def sampler(model: Any, folders: Sequence[Path], seq2seq: bool, trust: bool) -> tuple[Sample, dict[str, Axis]]:
@@ -44,33 +38,35 @@ def sampler(model: Any, folders: Sequence[Path], seq2seq: bool, trust: bool) -> 
     # A model with two towers needs both. One that can also take images into its text is served as a text model.
     both = not seq2seq and not model.can_generate() and {"input_ids", "pixel_values"} <= set(takes)
     wanted = (
-        {main}
-        | (required & {"input_ids", "pixel_values", *_AUDIO})
-        | ({"input_ids", "pixel_values"} if both else set())
+        {main} | (required & {"input_ids", "pixel_values", *AUDIO}) | ({"input_ids", "pixel_values"} if both else set())
     )
-    if unknown := wanted - {"input_ids", "pixel_values", *_AUDIO}:
+    if unknown := wanted - {"input_ids", "pixel_values", *AUDIO}:
         raise InputError(
             f"{type(model).__name__} takes {unknown.pop()}, for which no sample can be made up.\n"
             "Write a config with model.path, and a model.sample function that returns its inputs."
         )
 
     def processor(auto: str, files: tuple[str, ...]) -> Any:
-        folder = next((each for each in folders if any((each / name).exists() for name in files)), None)
+        folder = next((each for each in folders if has_any(each, files)), None)
         return folder and _processor(auto, folder, trust)
 
     makers: list[Maker] = []
     axes: dict[str, Axis] = {}
     if "input_ids" in wanted or seq2seq:
-        text = Text(model.config, processor("AutoTokenizer", _TOKENIZER_FILES))
+        text = Text(model.config, processor("AutoTokenizer", TOKENIZER_FILES))
     if "input_ids" in wanted:
         axes["seq_len"] = text_axis(
             model.config.get_text_config(encoder=True) if seq2seq else model.config.get_text_config(), 128
         )
-        makers.append(lambda batch, sizes: text.inputs(batch, sizes["seq_len"], model.can_generate() and not seq2seq))
+        if type(model).__name__.endswith("ForMultipleChoice"):
+            axes["choices"] = Axis(4, min=2)
+        makers.append(functools.partial(_texts, text, model.can_generate() and not seq2seq))
     if "pixel_values" in wanted:
-        makers.append(_images(model.config, processor("AutoImageProcessor", _PROCESSOR_FILES)))
-    if wanted & set(_AUDIO):
-        makers.append(_audio(model, processor("AutoFeatureExtractor", _PROCESSOR_FILES), axes))
+        # timm keeps its processor's settings in the config.
+        files = ("config.json",) if hasattr(model.config, "pretrained_cfg") else PROCESSOR_FILES
+        makers.append(_images(model.config, processor("AutoImageProcessor", files), axes))
+    if wanted & set(AUDIO):
+        makers.append(_audio(model, processor("AutoFeatureExtractor", PROCESSOR_FILES), axes))
     if seq2seq:
         axes["decoder_seq_len"] = text_axis(model.config.get_text_config(decoder=True), 32, "max_target_positions")
         makers.append(lambda batch, sizes: {"decoder_input_ids": text.decoder_ids(batch, sizes["decoder_seq_len"])})
@@ -92,21 +88,40 @@ def _processor(auto: str, folder: Path, trust: bool) -> Any:
         return None
 
 
-def _images(config: Any, processor: Any) -> Maker:
+def _texts(text: Text, causal: bool, batch: int, sizes: dict[str, int]) -> dict[str, Any]:
+    rows = (batch, sizes["choices"]) if "choices" in sizes else (batch,)
+    return {
+        name: each.unflatten(0, rows) for name, each in text.inputs(math.prod(rows), sizes["seq_len"], causal).items()
+    }
+
+
+def _images(config: Any, processor: Any, axes: dict[str, Axis]) -> Maker:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = getattr(vision, "image_size", 224)
     height, width = (size, size) if isinstance(size, int) else size
     channels = getattr(vision, "num_channels", 3)
 
     def make(batch: int, sizes: dict[str, int]) -> dict[str, Any]:
+        shape = sizes.get("height", height), sizes.get("width", width)
         # Coarse patches under fine noise have something of a photograph's spectrum.
-        coarse = torch.nn.functional.interpolate(torch.rand(batch, channels, 7, 7), (height, width), mode="bilinear")
+        coarse = torch.nn.functional.interpolate(torch.rand(batch, channels, 7, 7), shape, mode="bilinear")
         pixels = 0.8 * coarse + 0.2 * torch.rand_like(coarse)
         if processor is None or channels != 3:
             return {"pixel_values": pixels * 2 - 1}
         images = list((pixels * 255).to(torch.uint8).permute(0, 2, 3, 1).numpy())
-        return dict(processor(images=images, return_tensors="pt"))
+        if "height" not in sizes:
+            return dict(processor(images=images, return_tensors="pt"))
+        # The last image is smaller, so that it is padded.
+        images[-1] = images[-1][: shape[0] - shape[0] // 4 * (batch > 1), : shape[1] - shape[1] // 5 * (batch > 1)]
+        return dict(processor(images=images, return_tensors="pt", do_resize=False, input_data_format="channels_last"))
 
+    # A detector's processor keeps an image's proportions, up to a longest edge.
+    edges = dict(processor.size) if hasattr(processor, "post_process_object_detection") else {}
+    if edges.get("longest_edge") and not getattr(processor, "pad_size", None) and channels == 3:
+        for name, usual in zip(("height", "width"), make(1, {})["pixel_values"].shape[-2:], strict=True):
+            axes[name] = Axis(
+                usual, min=min(usual, _LEAST_EDGE), max=edges["longest_edge"], default_max=edges["longest_edge"]
+            )
     return make
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import json
 from pathlib import Path
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, summary
 from pipeline.recipes import checkpoints, hub
 from pipeline.recipes.source import Source
 
@@ -21,21 +22,28 @@ def locate(source: Source) -> Source:
     if source.model.factory:
         raise InputError("the config sets both model.path and model.factory.\nKeep one of them.")
     args = source.model.args
+    own = given_folder(source)
+    if (own / ADAPTER_CONFIG).exists() and not (own / "config.json").exists():
+        source = _with_base(source, own)
     folder = folder_of(source)
     if not (folder / "config.json").exists():
-        remedy = "Give the folder that save_pretrained wrote. For any other module, write a config: `enginesmith init`."
-        if (folder / ADAPTER_CONFIG).exists():
-            remedy = "It holds an adapter alone. Save its base model into the same folder."
-        raise InputError(f"{folder} holds no config.json, so it is no transformers model.\n{remedy}")
+        raise InputError(
+            f"{folder} holds no config.json, so it is no transformers model.\n"
+            "Give the folder that save_pretrained wrote. For any other module, write a config: `enginesmith init`."
+        )
     names = checkpoints.pretrained_names(args, checkpoints.read_json(folder / "config.json"))
     # Without a usual file, the folder itself shows best what is wrong.
     otherwise = folder if names == checkpoints.pretrained_names({}, {}) else folder / names[0]
     files = {
         "weights": checkpoints.weight_files(checkpoints.first_present(folder, names) or otherwise),
-        "model files": [path for each in dict.fromkeys((folder, source.folder)) for path in descriptions(each)],
+        "model files": [path for each in folders_of(source) for path in descriptions(each)],
     }
-    if (folder / ADAPTER_CONFIG).exists() or checkpoints.first_present(folder, checkpoints.ADAPTER_NAMES):
-        files["adapter weights"] = _adapter_files(folder)
+    if (own / ADAPTER_CONFIG).exists() or checkpoints.first_present(own, checkpoints.ADAPTER_NAMES):
+        files["adapter weights"] = _adapter_files(own)
+    for kind, place in sentence_modules(own):
+        files["model files"] += descriptions(place) if place.is_dir() else []
+        if kind in ("Dense", "LayerNorm"):
+            files.setdefault("embedding's weights", []).extend(checkpoints.weight_files(place))
     if source.model.weights:
         files["other weights"] = checkpoints.weight_files(Path(source.model.weights))
     # Remote code can fetch more code, from repositories that no file here pins.
@@ -45,8 +53,44 @@ def locate(source: Source) -> Source:
 
 def folder_of(source: Source) -> Path:
     """The folder of config.json and the weights."""
+    return source.places.get("base") or given_folder(source)
+
+
+def given_folder(source: Source) -> Path:
+    """The folder that the user named, which may hold an adapter alone."""
     assert source.folder is not None
     return source.folder / str(source.model.args.get("subfolder") or "")
+
+
+def folders_of(source: Source) -> list[Path]:
+    """Where processors are looked for, in that order."""
+    assert source.folder is not None
+    return list(dict.fromkeys((given_folder(source), source.folder, folder_of(source))))
+
+
+def sentence_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each module that sentence-transformers runs after the model."""
+    path = folder / hub.SENTENCE_MODULES
+    try:
+        listed = json.loads(path.read_bytes()) if path.exists() else []
+        return [(each["type"].rpartition(".")[2], folder / each["path"]) for each in listed[1:]]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} is no list of modules: {summary(error)}\nCopy or download it again.") from error
+
+
+def _with_base(source: Source, adapter: Path) -> Source:
+    """An adapter alone names its base: a folder, or a hub id."""
+    config = checkpoints.read_json(adapter / ADAPTER_CONFIG)
+    name = str(config.get("base_model_name_or_path") or "")
+    local = next((each for each in (source.root / name, adapter / name) if (each / "config.json").exists()), None)
+    try:
+        base, _ = hub.resolve(str(local or name), config.get("revision"))
+    except InputError as error:
+        raise InputError(
+            f"{adapter} holds an adapter alone, and its base is missing: {str(error).partition(chr(10))[0]}\n"
+            f"Correct base_model_name_or_path in {ADAPTER_CONFIG}, or save the base into the same folder."
+        ) from error
+    return dataclasses.replace(source, places={"base": base})
 
 
 def _adapter_files(folder: Path) -> list[Path]:
@@ -56,7 +100,7 @@ def _adapter_files(folder: Path) -> list[Path]:
     )
     if importlib.util.find_spec("peft") is None:
         raise InputError(
-            f"{folder} holds an adapter beside its base model, and merging it needs peft, which is not installed.\n"
+            f"{folder} holds an adapter, and merging it needs peft, which is not installed.\n"
             "Run `pip install '.[peft]'` in a checkout. To build the base alone, move the adapter's files away."
         )
     return files

@@ -1,17 +1,40 @@
-"""The recipe's entry point. Only `load` imports torch."""
+"""The recipe's entry point. Importing it imports neither torch nor transformers."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from pipeline.export.subject import Subject
 from pipeline.recipes.huggingface.locate import locate
 from pipeline.recipes.source import Source
+from pipeline.runtime.model_files import Question
 
-__all__ = ["WIRINGS", "load", "locate"]
+__all__ = ["WIRINGS", "answer", "empty_model", "load", "locate", "processor"]
 
-WIRINGS = {kind: f"{__package__}.{kind}" for kind in ("causal", "seq2seq", "cached")}
+WIRINGS = {kind: f"{__package__}.{kind}" for kind in ("causal", "seq2seq", "cached", "towers")}
 
 
 def load(source: Source) -> Subject:
     from pipeline.recipes.huggingface.load import load
 
     return load(source)
+
+
+def empty_model(folder: Path, metadata: Mapping[str, Any]) -> Any:
+    from pipeline.recipes.huggingface.carried import empty_model
+
+    return empty_model(folder, metadata)
+
+
+def processor(folder: Path, metadata: Mapping[str, Any]) -> Any:
+    from pipeline.recipes.huggingface.carried import processor
+
+    return processor(folder, metadata)
+
+
+def answer(folder: Path, metadata: Mapping[str, Any], model: Any, question: Question) -> dict[str, Any]:
+    from pipeline.recipes.huggingface.answers import answer
+
+    return answer(folder, metadata, model, question)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.wiring.calls import Call, intercept, name_arguments, without_kv_cache
+from pipeline.wiring.conventions import tuple_if_asked
 from pipeline.wiring.wrappers import unwrapped
 
 
@@ -54,6 +55,8 @@ def encoded_first(model: Any, wiring: Mapping[str, Any], run_encoder: Call, run_
 
     def masked(arguments: dict[str, Any], like: torch.Tensor | None) -> dict[str, Any]:
         """`generate` passes no mask unless its caller did, and the graphs of a text model take one."""
+        if wiring.get("ignores_mask"):
+            return {name: value for name, value in arguments.items() if name != "attention_mask"}
         if like is None or not wiring.get("masks_text") or arguments.get("attention_mask") is not None:
             return arguments
         return arguments | {"attention_mask": torch.ones(like.shape[:2], dtype=torch.int64, device=like.device)}
@@ -75,5 +78,5 @@ def encoded_first(model: Any, wiring: Mapping[str, Any], run_encoder: Call, run_
         return result
 
     # `generate` calls the encoder by itself, and then the model with the encoder's result.
-    with intercept(encoder, encode), intercept(model, forward):
+    with intercept(encoder, encode), intercept(model, tuple_if_asked(forward)):
         yield

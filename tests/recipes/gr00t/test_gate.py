@@ -10,7 +10,7 @@ from pipeline import VerificationError
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import LoadOptions
 from pipeline.config import load_config
-from pipeline.contract.profiles import axis_ranges
+from pipeline.contract.profiles import AxisRange, axis_ranges
 from pipeline.export import capture, reference
 from pipeline.export.axes import sample_sizes
 from pipeline.recipes import registry
@@ -45,7 +45,7 @@ def verify(demo_rtx, subject):
 
 
 def check_wiring(subject):
-    verify_wiring(subject, capture.record_range(subject, {}, 1, 0)[1], 0, {})
+    verify_wiring(subject, capture.record_range(subject, {}, AxisRange(1, 1, 1), 0)[1], 0, {})
 
 
 def final_norm_kept(subject):

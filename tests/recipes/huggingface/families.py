@@ -91,6 +91,7 @@ def save(family, folder, *, processed=False, seed=0):
     return folder
 
 
-def subject_in(folder, kv_cache=False, **model):
-    config = Config.model_validate({"model": {"path": str(folder), **model}, "kv_cache": kv_cache})
+def subject_in(folder, kv_cache=False, components=(), **model):
+    settings = {"kv_cache": kv_cache, "components": list(components)}
+    config = Config.model_validate({"model": {"path": str(folder), **model}, **settings})
     return load(locate(Source("huggingface", folder, config, folder)))

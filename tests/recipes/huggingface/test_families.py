@@ -11,8 +11,8 @@ from tests.recipes.huggingface import families
 from tests.support import enginesmith
 
 TWO_PARTS = {"bart", "t5", "flan-t5", "whisper", "trocr"}
-#: Each of these is close to a family that the quick run has.
-SLOW = {"distilbert", "flan-t5", "bart", "clip"}
+#: The quick run builds each of these, or one close to it, in another test.
+SLOW = {"distilbert", "flan-t5", "bart", "clip", "t5", "whisper", "bert", "gpt2", "resnet", "mpnet"}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_a_family_builds_and_verifies_with_no_config(tmp_path, family):
         ("gpt2", "fp16", "float16"),
         ("qwen2", "bf16", "bfloat16"),
         ("whisper", "bf16", "bfloat16"),
-        ("t5", "fp16", "float16"),
+        pytest.param("t5", "fp16", "float16", marks=pytest.mark.slow),
     ],
 )
 def test_a_narrow_precision_builds_at_batch_1_without_processors(tmp_path, family, precision, dtype):

@@ -90,3 +90,13 @@ def test_an_adapter_may_bring_the_head_that_its_base_lacks_but_must_fit(tmp_path
     save_file({name.replace("query.lora_B", "key.lora_B"): tensor for name, tensor in state.items()}, path)
     with pytest.raises(InputError, match=r"does not fit the model in .*lora_B"):
         families.subject_in(tmp_path)
+
+
+def test_an_adapter_alone_finds_its_base_and_brings_its_head(tmp_path):
+    model = hf.BertForSequenceClassification.from_pretrained(families.save("bert", tmp_path / "base"), num_labels=3)
+    model.save_pretrained(tmp_path / "base", state_dict=model.bert.state_dict())
+    expected = with_adapter(model, tmp_path / "adapter", target_modules=["query"], task_type="SEQ_CLS")
+    torch.testing.assert_close(families.subject_in(tmp_path / "adapter").model(IDS).logits, expected)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="its base is missing"):
+        source_of(tmp_path / "adapter")

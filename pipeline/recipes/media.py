@@ -1,0 +1,38 @@
+"""Users' images and sounds, as models take them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError, summary
+
+
+def read_image(path: Path) -> Any:
+    """In RGB, and turned as its camera noted."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} is no image that can be read: {summary(error)}\nSave it as PNG or JPEG.") from error
+
+
+def read_audio(path: Path, rate: int) -> Any:
+    """In fp32, as the mean of its channels, with `rate` values a second."""
+    import av
+
+    remedy = "Save it as WAV, FLAC or MP3."
+    resampler = av.AudioResampler("fltp", rate=rate)
+    try:
+        with path.open("rb") as file, av.open(file) as container:
+            frames = [*container.decode(audio=0), None] if isinstance(container, av.container.InputContainer) else []
+            pieces = [piece.to_ndarray().mean(0) for frame in frames for piece in resampler.resample(frame)]
+    except (OSError, ValueError, IndexError, av.FFmpegError) as error:
+        raise InputError(f"{path} is no sound that can be read: {summary(error)}\n{remedy}") from error
+    if not pieces:
+        raise InputError(f"{path} holds no sound.\n{remedy}")
+    return np.concatenate(pieces)

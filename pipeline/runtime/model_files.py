@@ -1,0 +1,50 @@
+"""The model's own data files in a bundle, such as its config and tokenizer. Its recipe knows how to read them."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline import plugins
+from pipeline.contract.bundle import Contents
+from pipeline.contract.files import damage, folder_spans, parse_records
+from pipeline.contract.metadata import recipe_of
+from pipeline.errors import BundleError, InputError, from_os_error
+
+
+@dataclass(frozen=True)
+class Question:
+    """What `enginesmith run` was given."""
+
+    text: str | None = None
+    image: Path | None = None
+    audio: Path | None = None
+    max_new_tokens: int | None = None
+
+
+def ask_recipe(contents: Contents, function: str, *arguments: object) -> Any:
+    """Call a function of the bundle's recipe, with a folder of checked copies of the files, and the metadata."""
+    metadata, name = contents.metadata, recipe_of(contents.metadata)
+    recipe = plugins.load("recipe", name) if metadata.get("model_files") else None
+    if not hasattr(recipe, function):
+        raise InputError(
+            f"{contents.path} carries no config or processor of its model (recipe: {name}).\n"
+            "Call its components with `run`, or `attach` it to the model. A transformers model that is built again "
+            "carries them."
+        )
+    records = parse_records({file: metadata["files"][file] for file in metadata["model_files"]})
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
+        try:
+            for file in records:
+                Path(scratch, file).write_bytes(contents.spans[file].head(records[file].size))
+        except OSError as error:
+            raise from_os_error(error) from error
+        if faults := damage(records, folder_spans(Path(scratch))):
+            raise BundleError(f"{contents.path} has changed since it was loaded: {faults[0]}.\nLoad it again.")
+        try:
+            return getattr(recipe, function)(Path(scratch), metadata, *arguments)
+        except ImportError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"the model needs a package that is missing: {cause}\nInstall it.") from error

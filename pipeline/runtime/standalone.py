@@ -1,0 +1,41 @@
+"""`Bundle.model`: the model's own code around the engines, with none of its weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pipeline.contract.bundle import Contents
+from pipeline.contract.metadata import BATCH, batch_sizes
+from pipeline.runtime.attach import Run, attached
+from pipeline.runtime.model_files import ask_recipe
+from pipeline.wiring import weights
+
+
+def standalone_model(contents: Contents, runs: Mapping[str, Run]) -> Any:
+    model, metadata, runs = ask_recipe(contents, "empty_model"), contents.metadata, dict(runs)
+    sizes = batch_sizes(metadata)
+    for name, spec in contents.components.items() if metadata.get("any_batch") else ():
+        if all(tensor.shape[:1] in ((BATCH,), (sizes[0],)) for tensor in (*spec.inputs, *spec.outputs)):
+            runs[name] = functools.partial(_in_pieces, runs[name], sizes[0], sizes[-1])
+    # Never left: once the bundle is closed, its components say so.
+    stack = vars(model)["_engines"] = contextlib.ExitStack()
+    stack.enter_context(attached(model, {**metadata, weights.METADATA_KEY: {}}, contents.components, runs))
+    return model
+
+
+def _in_pieces(run: Run, least: int, most: int, inputs: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    """Run any number of rows on an engine that takes some. A short piece is filled up with its last row."""
+    counts = {tensor.shape[0] if tensor.ndim else 0 for tensor in inputs.values()}
+    count = counts.pop()
+    if counts or not count or least <= count <= most:
+        return run(inputs)
+    pieces = []
+    for start in range(0, count, most):
+        rows = torch.arange(start, start + min(max(count - start, least), most)).clamp(max=count - 1)
+        pieces.append(run({name: tensor[rows] for name, tensor in inputs.items()}))
+    return {name: torch.cat([piece[name] for piece in pieces])[:count] for name in pieces[0]}

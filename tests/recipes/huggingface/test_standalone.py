@@ -1,0 +1,158 @@
+"""A bundle serves with its checkpoint deleted: `model`, `processor`, transformers' pipelines and `enginesmith run`."""
+
+import json
+import shutil
+import wave
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from click.testing import CliRunner
+from PIL import Image
+
+from pipeline import load_bundle
+from pipeline.cli import enginesmith as command
+from pipeline.errors import BundleError, InputError
+from tests.export.workbench import Formula, run_module, run_subject
+from tests.recipes.huggingface import families
+from tests.support import enginesmith
+
+TEXTS = ["the a of and", "on at", "was to the , a of .", "a"]
+GREEDY = {"do_sample": False, "max_new_tokens": 5}
+
+
+def bundled(family, folder, *, kv_cache=False, components=(), **settings):
+    """The path of a bundle, and the model as transformers loaded it before its folder was deleted."""
+    saved = families.save(family, folder / "model", processed=True)
+    original = getattr(hf, json.loads((saved / "config.json").read_text())["architectures"][0]).from_pretrained(saved)
+    subject = families.subject_in(saved, kv_cache, components)
+    run_subject(folder / "build", subject, engine=False, recipe="huggingface", **{"batch_size": 1} | settings)
+    shutil.rmtree(saved)
+    return folder / "build/out/engines", original
+
+
+def answer(bundle, *flags):
+    result = CliRunner().invoke(command, ["run", str(bundle), "--json", *map(str, flags)], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def refusal(bundle, *flags):
+    with pytest.raises(InputError) as caught:
+        answer(bundle, *flags)
+    return str(caught.value)
+
+
+def picture(path, width=40, height=30):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (height, width, 3), dtype=np.uint8)).save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    return bundled("roberta", tmp_path_factory.mktemp("classifier"))
+
+
+def test_a_classifier_holds_no_weights_and_takes_the_calls_that_its_model_took(classifier):
+    path, original = classifier
+    with load_bundle(path) as bundle:
+        model, tokenizer = bundle.model(), bundle.processor()
+        assert isinstance(model, type(original))
+        assert sum(each.numel() for each in model.parameters()) == 0
+        inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+        torch.testing.assert_close(model(**inputs).logits, original(**inputs).logits)
+        (logits,) = model(inputs["input_ids"][2:3], return_dict=False)
+        torch.testing.assert_close(logits, original(inputs["input_ids"][2:3]).logits)
+        actual, expected = (hf.pipeline("text-classification", each, tokenizer=tokenizer) for each in (model, original))
+        assert actual(TEXTS) == [each | {"score": pytest.approx(each["score"])} for each in expected(TEXTS)]
+        with pytest.raises(InputError, match="output_hidden_states"):
+            model(**inputs, output_hidden_states=True)
+    with pytest.raises(InputError, match="closed"):
+        model(**inputs)
+
+
+def test_run_gives_labels_from_a_pack_and_names_what_the_model_takes(classifier, tmp_path):
+    path, original = classifier
+    enginesmith("pack", path, "-o", tmp_path / "model.pack").assert_ok()
+    scores = original(**families.tokenizer()(TEXTS[0], return_tensors="pt")).logits[0].softmax(-1)
+    best = answer(tmp_path / "model.pack", "--text", TEXTS[0])["labels"][0]
+    assert best == {"label": f"LABEL_{scores.argmax()}", "score": pytest.approx(scores.max().item())}
+    assert "takes --text" in refusal(path, "--image", picture(tmp_path / "a.png"))
+    assert "seq_len" in refusal(path, "--text", "the " * 99)
+
+
+def test_the_model_s_files_are_under_the_manifest(classifier, tmp_path):
+    path = shutil.copytree(classifier[0], tmp_path / "engines")
+    with load_bundle(path) as bundle:
+        (path / "config.json").write_text((path / "config.json").read_text().replace("roberta", "ROBERTA"))
+        with pytest.raises(BundleError, match=r"config\.json"):
+            bundle.model()
+    with pytest.raises(BundleError, match=r"config\.json"):
+        load_bundle(path)
+
+
+def test_a_bundle_of_a_plain_module_says_that_it_carries_no_model(tmp_path):
+    run_module(tmp_path, Formula(lambda layers, x: layers.mix(x)), engine=False)
+    with load_bundle(tmp_path / "out") as bundle, pytest.raises(InputError, match="carries no config"):
+        bundle.model()
+
+
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("t5", marks=pytest.mark.slow)])
+def test_a_language_model_gives_pytorch_s_tokens(tmp_path, family):
+    path, original = bundled(family, tmp_path, kv_cache=True)
+    with load_bundle(path) as bundle:
+        model, tokenizer = bundle.model(), bundle.processor()
+        inputs = tokenizer(TEXTS[0], return_tensors="pt")
+        for options in (GREEDY, GREEDY | {"num_beams": 2}):
+            assert torch.equal(model.generate(**inputs, **options), original.generate(**inputs, **options))
+    (tokens,) = original.generate(**inputs, **GREEDY)
+    expected = tokenizer.decode(tokens[6:] if family == "gpt2" else tokens, skip_special_tokens=True)
+    assert answer(path, "--text", TEXTS[0], "--max-new-tokens", 5)["text"] == expected.strip()
+    assert "do not fit" in refusal(path, "--text", TEXTS[0], "--max-new-tokens", 9999)
+
+
+def test_whisper_takes_the_speech_pipeline_s_mask_and_a_sound_file(tmp_path):
+    path, original = bundled("whisper", tmp_path)
+    sound = (np.sin(np.arange(8000) / 9) * 9000).astype("<i2")
+    with load_bundle(path) as bundle:
+        extractor = hf.AutoFeatureExtractor.from_pretrained(path)
+        inputs = extractor(sound / 32768, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
+        expected = original.generate(**inputs, **GREEDY)
+        assert torch.equal(bundle.model().generate(**inputs, **GREEDY), expected)
+    with wave.open(str(tmp_path / "a b.wav"), "wb") as file:
+        file.setparams((2, 2, 16000, 0, "NONE", ""))
+        file.writeframes(sound.repeat(2).tobytes())
+    text = answer(path, "--audio", tmp_path / "a b.wav", "--max-new-tokens", 5)["text"]
+    assert text == families.tokenizer().decode(expected[0], skip_special_tokens=True).strip()
+    assert "no sound" in refusal(path, "--audio", path / "config.json")
+
+
+def test_an_image_classifier_gives_its_labels(tmp_path):
+    path, original = bundled("resnet", tmp_path)
+    image = picture(tmp_path / "é.png")
+    with load_bundle(path) as bundle:
+        scores = original(**bundle.processor()(Image.open(image), return_tensors="pt")).logits[0].softmax(-1)
+    assert [each["score"] for each in answer(path, "--image", image)["labels"]] == pytest.approx(
+        scores.sort(descending=True).values.tolist()
+    )
+    assert "no image" in refusal(path, "--image", path / "config.json")
+
+
+def test_a_detector_takes_images_of_any_proportions(tmp_path):
+    path, original = bundled("detr", tmp_path)
+    with load_bundle(path) as bundle:
+        for size in ((60, 44), (33, 47)):
+            inputs = bundle.processor()(Image.open(picture(tmp_path / "a.png", *size)), return_tensors="pt")
+            torch.testing.assert_close(bundle.model()(**inputs).pred_boxes, original(**inputs).pred_boxes)
+
+
+def test_clip_offers_its_towers_apart(tmp_path, caplog):
+    path, original = bundled("clip", tmp_path, components=["text", "vision"])
+    with load_bundle(path) as bundle:
+        assert list(bundle) == ["text", "vision"]
+        image = Image.open(picture(tmp_path / "a.png"))
+        inputs = bundle.processor()(text=TEXTS, images=image, padding=True, return_tensors="pt")
+        torch.testing.assert_close(bundle.model()(**inputs).logits_per_image, original(**inputs).logits_per_image)
+        features = [each.get_image_features(inputs["pixel_values"]) for each in (bundle.model(), original)]
+        torch.testing.assert_close(*(each.pooler_output for each in features))
+    assert "other weights" not in caplog.text
