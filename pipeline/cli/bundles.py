@@ -52,7 +52,7 @@ def check(bundle: str, run: bool, cuda_graphs: bool, allow_host_code: bool, as_j
     ]
     lines += [
         *tables.table(rows, "  "),
-        "Each engine was executed on this machine, and matched PyTorch's stored results.",
+        "Each engine was executed on this machine, and matched the stored results.",
     ]
     terminal.show(as_json, outcome(contents) | {"verification": "engine", "components": replayed}, lambda: lines)
 

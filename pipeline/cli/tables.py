@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.contract.manifest import LEVELS, Manifest
+from pipeline.contract.manifest import Manifest
 from pipeline.runner.progress import duration
 from pipeline.runner.report import Report, first_cause
 
@@ -96,7 +96,7 @@ def _usage(report: Report) -> list[str]:
 
 
 def verification_lines(manifest: Manifest) -> list[str]:
-    lines = [f"Verification: {manifest.verification}. {LEVELS[manifest.verification]}"]
+    lines = [f"Verification: {manifest.verification}. {manifest.verification_in_words}"]
     narrow = {
         each.precision
         for each in manifest.components.values()

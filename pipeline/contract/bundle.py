@@ -120,6 +120,7 @@ def _disagreements(
     if not manifest.components:
         yield f"{MANIFEST_FILE} lists no component"
     yield from differ("the model's digest", manifest.model_digest, metadata.get("model_digest"))
+    yield from differ("the reference", manifest.reference, metadata.get("reference", "pytorch"))
     with well_formed("its list of files"):
         records = parse_records(metadata.get("files", {}))
         for file in metadata.get("model_files", ()):

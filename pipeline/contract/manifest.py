@@ -16,10 +16,12 @@ MANIFEST_FILE = "manifest.json"
 FORMAT_VERSION = 1
 #: The verification levels, weakest first, each in plain words.
 LEVELS = {
-    "none": "Built and structurally checked. Nothing was compared with PyTorch.",
-    "graph": "The ONNX graphs were verified against PyTorch in ONNX Runtime. The engines were not executed.",
-    "engine": "The bundle's own files were executed and matched PyTorch.",
+    "none": "Built and structurally checked. Nothing was compared with {}.",
+    "graph": "The ONNX graphs, run in ONNX Runtime, were verified against {}. The engines were not executed.",
+    "engine": "The bundle's own files were executed and matched {}.",
 }
+#: What a bundle can have been compared with.
+REFERENCES = {"pytorch": "PyTorch", "onnxruntime": "the results that ONNX Runtime gave for the source graph"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,11 @@ class Manifest:
     #: The comparison of the whole model's output; `None` where the model was not at hand.
     whole_model: Mapping[str, Any] | None
     files: Mapping[str, FileRecord]
+    reference: str = "pytorch"
+
+    @property
+    def verification_in_words(self) -> str:
+        return LEVELS[self.verification].format(REFERENCES.get(self.reference, self.reference))
 
     def size_of(self, component: str) -> int:
         """The bytes of a component's engine, with its side file."""
@@ -97,6 +104,7 @@ class Manifest:
             "version_compatible": self.target.version_compatible,
             "hardware_compatibility": self.target.hardware_compatibility,
             "verification": self.verification,
+            **({} if self.reference == "pytorch" else {"reference": self.reference}),
             "model_digest": self.model_digest,
             "components": {name: component.to_json() for name, component in self.components.items()},
             "whole_model": self.whole_model,
@@ -131,6 +139,7 @@ class Manifest:
                 components={name: BuiltComponent.from_json(item) for name, item in data["components"].items()},
                 whole_model=data["whole_model"],
                 files=parse_records(data["files"]),
+                reference=str(data.get("reference", "pytorch")),
             )
 
 

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 METADATA_FILE = "export_metadata.json"
 EXPORT_METADATA_SCHEMA_VERSION = 1
 #: A reader of schema 1 would misread a file with one of these keys, so such a file has schema 2, and no other does.
-_KEYS_OF_SCHEMA_2 = ("dynamic_batch", "axis_after")
+_KEYS_OF_SCHEMA_2 = ("dynamic_batch", "axis_after", "reference")
 #: The axis of a dynamic batch.
 BATCH = "batch"
 REQUIRED_EXPORT_METADATA_KEYS = (
@@ -97,7 +97,7 @@ def validate_export_metadata(
     if type(version) is not int or version != schema_of(metadata):
         found = "no schema_version" if version is None else f"schema_version {version!r}"
         raise ValueError(
-            f"{subject} has {found}, and this release reads 1, or 2 with a dynamic batch or a KV cache. "
+            f"{subject} has {found}, and this release reads 1, or 2 with {', '.join(_KEYS_OF_SCHEMA_2)}. "
             "Export the model again, or upgrade enginesmith if a later release wrote the file."
         )
     required = _required_keys(metadata)

@@ -50,7 +50,7 @@ def record(subject: Subject, inputs: Mapping[str, Any], sizes: Sizes) -> Recordi
         raise
     except Exception as error:
         raise InputError(
-            f"the model fails in PyTorch at {format_sizes(sizes)}: {summary(error)}{blame(error)}\n"
+            f"the model itself fails at {format_sizes(sizes)}: {summary(error)}{blame(error)}\n"
             "Check that sample gives what forward takes, and that the model supports every size under `axes`."
         ) from error
     for name, made in calls.items():

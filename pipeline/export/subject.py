@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import InputError
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
     from torch import nn
 
+    from pipeline.contract.components import ComponentSpec
     from pipeline.export.recording import Recording
 
 
@@ -52,6 +54,8 @@ class Part:
     axis_names: Mapping[str, str] = field(default_factory=dict)
     #: Submodules that its forward never calls, so that a change in them does not export it again.
     unused: Sequence[nn.Module] = ()
+    #: Gives the graph of a module that is not traced. Its weights are named as a trace would name them.
+    graph: Callable[[ComponentSpec], ir.Model] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class Subject:
     stepwise: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     #: Whether its graphs or its metadata hold for one batch size only.
     static_batch: bool = False
+    #: Not public. What computes the model, where that is not PyTorch: a key of the manifest's `REFERENCES`.
+    reference: str | None = None
     #: Not public. For outputs whose error is reported along their last dimension: a label for each index.
     dimensions: Mapping[str, Sequence[str]] = field(default_factory=dict)
 

@@ -104,6 +104,7 @@ def _described(subject: Subject, usual: Recording, batch_size: int, precisions: 
     own = dict(subject.describe(usual, batch_size, precisions)) if subject.describe else {}
     if taken := sorted(own.keys() & RESERVED_KEYS):
         raise InputError(f"the recipe gives the metadata key {taken[0]}, which is enginesmith's.\nRename it.")
+    own |= {"reference": subject.reference} if subject.reference else {}
     return own | {
         METADATA_KEY: weight_checks(subject.model, {name: each.module for name, each in subject.parts.items()})
     }

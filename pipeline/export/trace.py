@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import nn
 
 from pipeline import cuda
-from pipeline.backends import arrays
+from pipeline.backends import arrays, graphs
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
@@ -65,6 +66,13 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         purity.assert_no_draws(spec.name, graph)
         slots = weights.externalize(graph, module, f"{spec.onnx}.data")
         return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines)
+
+
+def untraced(module: nn.Module, spec: ComponentSpec, graph: ir.Model) -> tuple[onnx.ModelProto, Layout]:
+    """A graph that a recipe gives, as `trace` would leave it."""
+    slots = weights.externalize(graph, module, f"{spec.onnx}.data")
+    proto = passes.finish(spec.name, graph)
+    return proto, Layout(graphs.interface(proto)[1], slots, [], {})
 
 
 def warm_up() -> None:

@@ -5,7 +5,8 @@ A package adds one through the entry point group `enginesmith.recipes`. That nam
 - `load(source)`, which returns the `Subject`. Whatever it raises fails the build, by default as an `InputError`.
 - Optionally `recognizes(folder)`, which returns whether the folder holds such a model.
 - Optionally `locate(source)`, which returns the `Source` with its `files`, or raises `InputError`.
-- Optionally `MODELS`, the values of `model.path` that need no folder, and `WIRINGS`, a module's name for each kind.
+- Optionally `MODELS` and `SUFFIXES`: the values and the endings of `model.path` that are its own, and no folder.
+- Optionally `WIRINGS`, a module's name for each kind.
 """
 
 from pipeline.export.subject import Axis, Part, Subject

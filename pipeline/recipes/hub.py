@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 #: What describes a model and its processors. Code is fetched too, but runs only with `trust_remote_code`.
 DESCRIPTIONS = (".json", ".txt", ".model", ".spm", ".tiktoken", ".jinja", ".codes", ".py")
 SENTENCE_MODULES = "modules.json"
+PIPELINE_INDEX = "model_index.json"
+_FIRST_FILES = ("config.json", "adapter_config.json", PIPELINE_INDEX)
 _TIMEOUT = 20
 
 
@@ -31,7 +33,7 @@ def resolve(
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             found = "is a file" if Path(path).exists() else "does not exist"
-            raise InputError(f"the model folder {path} {found}.\nGive a folder that holds config.json, or a hub id.")
+            raise InputError(f"the model folder {path} {found}.\nGive a model's folder, an .onnx file or a hub id.")
         return Path(path), {}
     folder = _download(path, revision, args or {}, weights)
     return folder, {"hub_id": path, "revision": folder.name}
@@ -67,7 +69,12 @@ def _download(repo: str, revision: str | None, args: Mapping[str, Any], weights:
     subfolder = subfolder if str(subfolder / "config.json") in names else PurePosixPath()
     config = str(subfolder / "config.json")
     files = _descriptions(names, subfolder)
-    if weights:
+    if weights and PIPELINE_INDEX in names and config not in names:
+        for part in map(PurePosixPath, checkpoints.read_json(fetch(PIPELINE_INDEX))):
+            files += [name for name in _descriptions(names, part) if name not in files] + _of_part(names, part, args)
+    elif weights and PIPELINE_INDEX in names and subfolder.name:
+        files += _of_part(names, subfolder, args)
+    elif weights:
         files += _weights(names, subfolder, args, checkpoints.read_json(fetch(config)) if config in names else {})
     if weights and str(subfolder / SENTENCE_MODULES) in names:
         # sentence-transformers keeps each further module in a folder such as 2_Dense.
@@ -87,7 +94,7 @@ def _download(repo: str, revision: str | None, args: Mapping[str, Any], weights:
 def _from_hub_cache(repo: str, revision: str | None, subfolder: PurePosixPath, error: Exception) -> Path:
     import huggingface_hub
 
-    for place, name in itertools.product((subfolder, PurePosixPath()), ("config.json", "adapter_config.json")):
+    for place, name in itertools.product((subfolder, PurePosixPath()), _FIRST_FILES):
         config = huggingface_hub.try_to_load_from_cache(repo, str(place / name), revision=revision)
         if isinstance(config, str):
             break
@@ -111,6 +118,16 @@ def _not_found(repo: str, revision: str | None, error: Exception) -> InputError:
 def _descriptions(names: Sequence[str], subfolder: PurePosixPath) -> list[str]:
     paths = (path for path in map(PurePosixPath, names) if path.parent in (subfolder, PurePosixPath()))
     return [str(path) for path in paths if path.suffix in DESCRIPTIONS]
+
+
+def _of_part(names: Sequence[str], part: PurePosixPath, args: Mapping[str, Any]) -> list[str]:
+    """One copy of the weights in a folder of a diffusers pipeline: NAME[.VARIANT][-SHARD].SUFFIX."""
+    here = [path for path in map(PurePosixPath, names) if path.parent == part]
+    for variant, suffix in itertools.product((args.get("variant") or "", ""), (".safetensors", ".bin")):
+        chosen = [path for path in here if path.suffix == suffix and "flax" not in path.name]
+        if chosen := [path for path in chosen if path.stem.partition(".")[2].partition("-")[0] == variant]:
+            break
+    return list(map(str, chosen))
 
 
 def _weights(

@@ -30,10 +30,17 @@ def locate(config: Config, root: Path) -> Source:
     for key, reference in (("factory", model.factory), ("sample", model.sample)):
         _assert_reference(key, reference)
     recipes = dict(plugins.modules("recipe"))
-    claims = [name for name, recipe in recipes.items() if model.path in getattr(recipe, "MODELS", ())]
+    suffix = Path(model.path).suffix.lower() if model.path and not Path(model.path).is_dir() else None
+    claims = [
+        name
+        for name, recipe in recipes.items()
+        if model.path in getattr(recipe, "MODELS", ()) or suffix in getattr(recipe, "SUFFIXES", ())
+    ]
     folder, origin = hub.resolve(model.path, model.revision, model.args) if model.path and not claims else (None, {})
     if folder and not model.recipe:
-        claims = [name for name, each in recipes.items() if hasattr(each, "recognizes") and each.recognizes(folder)]
+        inner = folder / str(model.args.get("subfolder") or "")
+        shown = inner if (inner / "config.json").exists() else folder
+        claims = [name for name, each in recipes.items() if hasattr(each, "recognizes") and each.recognizes(shown)]
     if len(claims) > 1 and not model.recipe:
         raise InputError(
             f"the recipes {' and '.join(claims)} each take {model.path} for their own.\nChoose with model.recipe."

@@ -45,7 +45,8 @@ def manifest_step(
         levels = [each.level if (each := compared.get(name)) else "none" for name in components]
         files = {name: file.record for name, file in files_of(exported, [values(each) for each in engines]).items()}
         level, model = min(levels, key=list(LEVELS).index), exported.metadata.get("model_digest")
-        return Manifest(backend.target, level, model, components, records.get(None), files)
+        reference = exported.metadata.get("reference", "pytorch")
+        return Manifest(backend.target, level, model, components, records.get(None), files, reference)
 
     return derived("manifest", None, make, [export, *engines, *comparisons])
 

@@ -142,7 +142,10 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     example = {key: arrays.to_tensor(value) for key, value in samples[trace.generic_example(domain)].inputs.items()}
     module = _as_captured(captured, spec)
     with precision.narrowed(module, spec.precision, hollow=not _may_bake_weights(captured)):
-        graph, layout = trace.trace(module, spec, example, domain)
+        given = captured.model.load().parts[spec.name].graph
+        graph, layout = (
+            trace.untraced(module, spec, given(spec)) if given else trace.trace(module, spec, example, domain)
+        )
     (folder / spec.onnx).write_bytes(graph.SerializeToString(deterministic=True))
     return dataclasses.replace(layout, probes=probes.unsampled(layout.probes, domain.observed))
 

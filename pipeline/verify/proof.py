@@ -13,6 +13,7 @@ from torch import nn
 from pipeline.backends import graphs
 from pipeline.backends.onnxruntime.session import open_session, run_session
 from pipeline.backends.protocol import LoadOptions
+from pipeline.backends.retype import NARROW
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.export.weights import Slot, slot_bytes
@@ -25,7 +26,8 @@ def run_with_model_weights(spec: ComponentSpec, path: Path, module: nn.Module, s
     values = {slot.offset: data for slot, data in zip(slots, slot_bytes(module, slots), strict=True)}
     for tensor, place in list(graphs.external_tensors(model)):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        weights[tensor.name] = np.frombuffer(values[int(place.get("offset", 0))], dtype).reshape(tensor.dims)
+        value = np.frombuffer(values[int(place.get("offset", 0))], dtype).reshape(tensor.dims)
+        weights[tensor.name] = value.astype(np.float32) if tensor.data_type in NARROW else value
         model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     for index in reversed(range(len(model.graph.initializer))):
         if model.graph.initializer[index].name in weights:

@@ -84,3 +84,10 @@ def test_a_failed_download_of_a_new_commit_does_not_give_the_old_one(hub):
     hub.resolve().assert_ok()
     hub.commit, hub.status_of_files = "b", 403
     hub.resolve().assert_fails(1, "team/model cannot be downloaded")
+
+
+def test_a_pipeline_of_diffusers_is_fetched_with_one_copy_of_each_part(hub):
+    # The server's every JSON file has the one key "file", so that is the name of the pipeline's part.
+    wanted = ["file/config.json", "file/model.fp16.safetensors", "model_index.json"]
+    hub.files = (*wanted, "file/model.safetensors", "file/model.fp16.bin", "whole.safetensors", "other/config.json")
+    assert hub.resolve(variant="fp16").assert_ok().stdout.split() == ["a", *wanted]

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from jinja2.bccache import Bucket
 
-from pipeline.contract.manifest import LEVELS, Manifest
+from pipeline.contract.manifest import Manifest
 from pipeline.contract.profiles import axis_ranges
 from pipeline.runner.report import Report, StepReport
 from pipeline.runner.reports.charts import error_charts
@@ -28,9 +28,7 @@ def render(report: Report, cache: Path | None = None) -> bytes:
         bytecode_cache=_CheckedCache(cache) if cache else None,
     )
     functions = {each.__name__: each for each in (axis_ranges, error_charts, latency_lines, sizes_of, timeline)}
-    return (
-        environment.get_template("page.html").render(functions, report=report, LEVELS=LEVELS).encode(errors="replace")
-    )
+    return environment.get_template("page.html").render(functions, report=report).encode(errors="replace")
 
 
 def sizes_of(manifest: Manifest) -> dict[str, int]:

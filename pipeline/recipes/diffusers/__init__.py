@@ -1,0 +1,1 @@
+"""Pipelines and models of the diffusers library."""

@@ -1,0 +1,53 @@
+"""The recipe's entry point. Importing it imports neither torch nor diffusers."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+
+from pipeline.errors import InputError
+from pipeline.export.subject import Subject
+from pipeline.recipes import checkpoints, hub
+from pipeline.recipes.source import Source
+
+WIRINGS = {"diffusers": f"{__package__}.wiring"}
+
+#: Other arguments of `from_pretrained` may name files anywhere.
+_PLAIN_ARGUMENTS = frozenset({"subfolder", "variant", "use_safetensors"})
+
+
+def recognizes(folder: Path) -> bool:
+    config = folder / "config.json"
+    return (folder / hub.PIPELINE_INDEX).exists() or (
+        config.exists() and "_diffusers_version" in checkpoints.read_json(config)
+    )
+
+
+def locate(source: Source) -> Source:
+    model = source.model
+    if source.folder is None or not recognizes(folder := source.folder / str(model.args.get("subfolder") or "")):
+        raise InputError(f"{model.path} is no folder of diffusers.\nGive one that save_pretrained wrote.")
+    if model.factory or model.weights:
+        raise InputError("a diffusers folder brings its own weights.\nRemove model.factory and model.weights.")
+    if importlib.util.find_spec("diffusers") is None:
+        raise InputError(
+            f"{model.path} needs diffusers, which is not installed.\nRun `pip install '.[diffusers]'` in a checkout."
+        )
+    index = folder / hub.PIPELINE_INDEX
+    places = [folder / name for name in checkpoints.read_json(index)] if index.exists() else [folder]
+    paths = [path for place in places if place.is_dir() for path in sorted(place.iterdir())]
+    files = {
+        "weights": [
+            file for path in paths if path.suffix in (".safetensors", ".bin") for file in checkpoints.weight_files(path)
+        ],
+        "model files": [*folder.glob(index.name), *(path for path in paths if path.suffix in hub.DESCRIPTIONS)],
+    }
+    complete = not model.trust_remote_code and model.args.keys() <= _PLAIN_ARGUMENTS
+    return dataclasses.replace(source, files=files, complete=complete, places={"model": folder})
+
+
+def load(source: Source) -> Subject:
+    from pipeline.recipes.diffusers.load import load
+
+    return load(source)

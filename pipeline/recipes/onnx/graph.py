@@ -1,0 +1,128 @@
+"""An ONNX file as a module that ONNX Runtime computes, and as the graph of a component."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch import nn
+
+from pipeline.backends import arrays, graphs
+from pipeline.backends.onnxruntime.session import open_session
+from pipeline.backends.protocol import LoadOptions
+from pipeline.backends.retype import NARROW, retype_to_fp32
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
+from pipeline.contract.tensors import DTYPE_OF_PRECISION, DTYPES
+from pipeline.errors import InputError, listing, summary
+from pipeline.export.passes import ROOT
+
+#: Smaller tensors stay in the graph, where shape inference can read them.
+_LEAST_WEIGHT = 1024
+_SIZED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
+#: By file and process: a session's threads do not survive a fork, and its destructor would wait for them.
+_sessions: dict[tuple[Path, int], Any] = {}
+
+
+class GivenGraph(nn.Module):
+    """Its buffers hold the bytes of the weights, so that they are hashed and written as any model's are."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        model = graphs.read_graph(path.name, Span.of(path))
+        for value in (*model.graph.input, *model.graph.output):
+            if not value.type.HasField("tensor_type"):
+                raise InputError(f"'{value.name}' of {path.name} is no tensor.\nExport it with tensors alone.")
+        self.path, (self.inputs, self.outputs) = path, graphs.interface(model)
+        if odd := [each for each in (*self.inputs, *self.outputs) if each.dtype not in (*DTYPES, "float64")]:
+            raise InputError(f"{path.name} has a tensor that no engine takes: {odd[0]}.\nExport it with another dtype.")
+        onnx.load_external_data_for_model(model, str(path.parent))
+        dtypes = {each.dtype for each in (*self.inputs, *self.outputs)}
+        dtypes |= {onnx.helper.tensor_dtype_to_np_dtype(each.data_type).name for each in model.graph.initializer}
+        self.precision = next((each for each in ("bf16", "fp16") if DTYPE_OF_PRECISION[each] in dtypes), "fp32")
+        self.weights: dict[str, str] = {}
+        for index, tensor in enumerate(model.graph.initializer):
+            if len(data := tensor.raw_data) >= _LEAST_WEIGHT:
+                self.weights[tensor.name] = f"weight_{index}"
+                self.register_buffer(f"weight_{index}", torch.frombuffer(bytearray(data), dtype=torch.uint8))
+                tensor.ClearField("raw_data")
+        self.rest = model.SerializeToString(deterministic=True)
+        self.digest = hashlib.sha256(self.rest).hexdigest()
+        self.register_buffer("rest_digest", torch.tensor(list(bytes.fromhex(self.digest)), dtype=torch.uint8))
+
+    def forward(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        if inputs.keys() != {each.name for each in self.inputs}:
+            raise ValueError(f"it takes {listing(each.name for each in self.inputs)}, not {listing(inputs)}")
+        feed = {each.name: arrays.to_numpy(inputs[each.name]) for each in self.inputs}
+        for each in (each for each in self.inputs if arrays.is_float(each.dtype)):
+            feed[each.name] = feed[each.name].astype("float64" if each.dtype == "float64" else "float32")
+        names = [each.name for each in self.outputs]
+        return dict(zip(names, map(arrays.to_tensor, self._session().run(names, feed)), strict=True))
+
+    def _session(self) -> Any:
+        if (key := (self.path, os.getpid())) not in _sessions:
+            model = graphs.read_graph(self.path.name, Span.of(self.path))
+            files = {place["location"] for _, place in graphs.external_tensors(model)}
+            spans = {file: Span.of(self.path.parent / file) for file in files}
+            _sessions[key] = open_session(self.path.name, model, spans, LoadOptions(literal=True))
+        return _sessions[key]
+
+    def graph(self, *, widened: bool = False) -> ir.Model:
+        """Each of its weights has a buffer's name, and no values."""
+        proto = onnx.load_model_from_string(self.rest)
+        if widened:
+            retype_to_fp32(proto, NARROW)
+        try:
+            model = ir.from_proto(proto)
+            common.RemoveInitializersFromInputsPass()(model)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"{self.path.name} is not valid ONNX: {summary(error)}\nExport it again.") from error
+        model.ir_version = max(model.ir_version, 4)  # Before that, each weight had to be an input too.
+        for name, value in list(model.graph.initializers.items()):
+            if buffer := self.weights.get(name) or self.weights.get(name.removesuffix("::stored")):
+                value.name = f"{ROOT}.{buffer}"
+        return model
+
+    def graph_for(self, spec: ComponentSpec) -> ir.Model:
+        """The graph with the component's tensors."""
+        assert spec.call is not None
+        model = self.graph(widened=DTYPE_OF_PRECISION[spec.precision] == "float32")
+        graph, tensors = model.graph, {each.name: each for each in (*spec.inputs, *spec.outputs)}
+        by_values = any(node.op_type in _SIZED_BY_VALUES for node in graph.all_nodes())
+        axes = {size for each in self.inputs for size in each.shape}
+        given = {each.name: value for each, value in zip(self.inputs, graph.inputs, strict=True)}
+        graph.inputs.clear()
+        for name, argument in spec.call["arguments"].items():
+            old, wanted = given[name], tensors[argument["tensor"]]
+            kind = ir.TensorType(_element_type(wanted.dtype))
+            graph.inputs.append(new := ir.Value(name=wanted.name, type=kind, shape=ir.Shape(wanted.shape)))
+            graph.insert_before(graph[0], node := _converted(new, old.dtype))
+            old.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+        for index, (declared, wanted) in enumerate(zip(self.outputs, spec.outputs, strict=True)):
+            graph.outputs[index].name = f"{graph.outputs[index].name}:given"
+            graph.append(node := _converted(graph.outputs[index], _element_type(wanted.dtype)))
+            # The samples may share a size that depends on values.
+            free = {
+                at for at, size in enumerate(declared.shape) if by_values and type(size) is str and size not in axes
+            }
+            shape = [f"{wanted.name}_dim{at}" if at in free else size for at, size in enumerate(wanted.shape)]
+            graph.outputs[index] = result = node.outputs[0]
+            result.name, result.shape = wanted.name, ir.Shape(shape)
+        common.NameFixPass()(model)
+        return model
+
+
+def _element_type(dtype: str) -> ir.DataType:
+    return ir.DataType.from_numpy(arrays.numpy_dtype(dtype))
+
+
+def _converted(value: ir.Value, dtype: Any) -> ir.Node:
+    node = ir.node("Identity", [value]) if value.dtype == dtype else ir.node("Cast", [value], {"to": int(dtype)})
+    node.outputs[0].dtype = dtype
+    return node

@@ -1,0 +1,39 @@
+"""The recipe's entry point. Importing it imports neither torch nor onnx."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from pipeline.contract.files import Span
+from pipeline.errors import InputError
+from pipeline.export.subject import Subject
+from pipeline.recipes.source import Source
+
+SUFFIXES = (".onnx",)
+
+
+def locate(source: Source) -> Source:
+    from pipeline.backends import graphs
+
+    model, path = source.model, Path(source.model.path or "")
+    if not (path.is_absolute() and path.is_file()):
+        raise InputError(f"the ONNX file {model.path} does not exist.\nCheck the path.")
+    if model.factory or model.weights or model.args or source.config.components:
+        raise InputError(
+            "an ONNX file is one component, with its own weights.\n"
+            "Remove model.factory, model.weights, model.args and `components`."
+        )
+    places = [place for _, place in graphs.external_tensors(graphs.read_graph(path.name, Span.of(path)))]
+    for place in places:
+        side = path.parent / place["location"]
+        if not side.is_file() or side.stat().st_size < int(place.get("offset", 0)) + int(place.get("length", 0)):
+            raise InputError(f"{path.name} keeps weights in {side}, which is missing or truncated.\nCopy it again.")
+    files = [path, *sorted({path.parent / place["location"] for place in places})]
+    return dataclasses.replace(source, files={"graph or weights": files}, complete=True)
+
+
+def load(source: Source) -> Subject:
+    from pipeline.recipes.onnx.load import load
+
+    return load(source)
