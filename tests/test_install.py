@@ -31,7 +31,7 @@ def test_the_runtime_installs_without_torch_and_runs_a_released_bundle(tmp_path,
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/enginesmith"
     call(python, "-m", "pip", "install", url if origin == "git" else f"{ROOT}/packaging/runtime[cpu]")
     assert "torch" not in call(python, "-m", "pip", "list")
-    assert "matched PyTorch" in call(command, "check", ROOT / "tests/fixtures/0.1.0/model.espack", "--run")
+    assert "matched the stored" in call(command, "check", ROOT / "tests/fixtures/0.1.0/model.espack", "--run")
     assert __version__ in call(command, "--version")
 
 

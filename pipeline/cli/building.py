@@ -19,7 +19,7 @@ cache_dir_option = click.option(
 
 @click.command()
 @click.argument("config", required=False)
-@click.option("--model", metavar="FOLDER|HUB_ID", help="A model that needs no config.")
+@click.option("--model", metavar="PATH|HUB_ID", help="A model's folder, hub id or .onnx file, which needs no config.")
 @click.option("-o", "--output-dir", default="out", show_default=True, metavar="DIR", help="Gets onnx/ and engines/.")
 @click.option("--backend", metavar="NAME", help="auto (default), or a name such as tensorrt-rtx or onnxruntime.")
 @click.option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16. Default: the recipe's.")

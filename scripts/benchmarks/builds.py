@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import generation
 import measure
 from measure import Command
 
 HERE = Path(__file__).parent
+OPTIMUM = HERE.parent.parent / ".venv-optimum/bin"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 #: A case, the case that it is held against, and the most that the ratio of their times may be.
 TIME_TARGETS = (
@@ -46,7 +48,7 @@ def cases(models: Path, work: Path) -> dict[str, Case]:
         places = ["-o", work / "out", "--cache-dir", work / "cache", "--backend", "tensorrt-rtx", "--batch-size", 2]
         return [Path(sys.executable).with_name("enginesmith"), "build", "--model", model, *places, *more]
 
-    minilm, out, tools = models / "minilm", work / "out", HERE.parent.parent / ".venv-optimum/bin"
+    minilm, out = models / "minilm", work / "out"
     shapes = [
         word
         for point, length in (("min", 1), ("opt", 128), ("max", 256))
@@ -56,11 +58,11 @@ def cases(models: Path, work: Path) -> dict[str, Case]:
         )
     ]
     optimum: list[Command] = [
-        [tools / "optimum-cli", "export", "onnx", "--model", minilm, "--task", "feature-extraction", out],
+        [OPTIMUM / "optimum-cli", "export", "onnx", "--model", minilm, "--task", "feature-extraction", out],
         [
             "env",
             "POLYGRAPHY_USE_TENSORRT_RTX=1",
-            tools / "polygraphy",
+            OPTIMUM / "polygraphy",
             "convert",
             out / "model.onnx",
             "-o",
@@ -110,16 +112,18 @@ def verdicts(times: Mapping[str, list[float]], peaks: Mapping[str, float]) -> It
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CASE", help=f"of {', '.join(cases(Path(), Path()))}; default: all")
+    known = [*cases(Path(), Path()), "generation"]
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--without-optimum", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+b", buffering=0) as log:
         models, work = Path(scratch), {name: Path(scratch, f"work-{name}") for name in cases(Path(), Path())}
         every = {name: cases(models, folder)[name] for name, folder in work.items()}
-        if unknown := set(arguments.names) - set(every):
+        if unknown := set(arguments.names) - set(known):
             parser.error(f"there is no case {', '.join(unknown)}")
-        names = [name for name in arguments.names or every if not (name == "optimum" and arguments.without_optimum)]
+        wanted, optimum = arguments.names or known, None if arguments.without_optimum else OPTIMUM
+        names = [name for name in every if name in wanted and (optimum or name != "optimum")]
         times: dict[str, list[float]] = {name: [] for name in names}
         try:
             measure.seconds([sys.executable, HERE / "models.py", MINILM, models], log)
@@ -128,6 +132,9 @@ def main() -> None:
             for name in names * arguments.repeats:
                 times[name].append(run(every[name], work[name], log, memory=False))
                 print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr)
+            results = list(verdicts(times, peaks))
+            if "generation" in wanted:
+                results += generation.verdicts(Path(scratch, "generation"), optimum, arguments.repeats, log)
         except subprocess.CalledProcessError as error:
             log.seek(0)
             sys.exit(f"{log.read()[-3000:].decode(errors='replace')}\n{error}")
@@ -136,7 +143,6 @@ def main() -> None:
         spread = f"{min(each):.2f}..{max(each):.2f}"
         peak = f"{peaks[name] / 2**20:10.0f} MiB" if name in peaks else ""
         print(f"{name:16}{statistics.median(each):7.2f} s{spread:>16} s{peak}")
-    results = list(verdicts(times, peaks))
     print("".join(f"\n{'met   ' if met else 'MISSED'} {words}" for met, words in results))
     sys.exit(not all(met for met, _ in results))
 

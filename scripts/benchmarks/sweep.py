@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import measure
+import transformers
 from architectures import KINDS, save_tiny
 
 _MOST_BYTES = 6 << 30
@@ -47,6 +48,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a JSON file; a later run goes on from what it holds")
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE", help="build these, also if they were built before")
     arguments = parser.parse_args()
+    transformers.utils.logging.disable_progress_bar()
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
     for name in arguments.names or [name for names in KINDS.values() for name in names.split() if name not in results]:
         results[name] = build(name)

@@ -58,7 +58,7 @@ def _pipeline(folder: Path, options: Mapping[str, Any], trust: bool) -> Any:
             variant = options.get("variant") if any(folder.glob(f"{name}/*.{options.get('variant')}*")) else None
             networks[name] = _network(kind, folder / name, {"variant": variant})
     options = {"trust_remote_code": trust, "local_files_only": True, **networks, **options}
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(str(folder), **options)  # type: ignore[no-untyped-call]
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(str(folder), **options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

@@ -80,6 +80,7 @@ def test_remote_code_does_not_run_unasked(tmp_path):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "google-t5/t5-small",
         "openai/whisper-tiny",
+        "facebook/wav2vec2-base-960h",
         "google/vit-base-patch16-224",
     ],
 )
