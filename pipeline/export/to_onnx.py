@@ -68,6 +68,8 @@ def _decomposed(program: ExportedProgram, registry: Any, **_: Any) -> ExportedPr
         stock = torch_private.stock_decompositions(registry)
         ours = {operator: functools.partial(_rewrite, each, stock.get(operator)) for operator, each in rewrites.items()}
         program.graph_module.recompile()
+        # Given examples, it would run its guards as Python, where each `min` of sizes becomes a branch of its own.
+        program.example_inputs = None
         return _cleaned(program.run_decompositions(stock | ours))
 
     # Attention's result has other strides in each pass of the tracer, so a view of it may hold in only one.

@@ -161,6 +161,13 @@ def test_what_that_refusal_advises_stays_dynamic_and_len_of_the_batch_is_no_faul
     assert_exports(tmp_path, Formula(converts))
 
 
+def test_the_lesser_of_a_length_and_a_number_is_no_branch_in_a_second_trace(tmp_path):
+    def best(_, x):
+        return x.topk(min(x.shape[1], 7), 1)[0].cummax(1)[0]
+
+    assert_exports(tmp_path, Formula(best))
+
+
 def test_pooling_and_rolling_take_a_size(tmp_path):
     def moves(_, x):
         n = x.shape[1]
