@@ -13,8 +13,9 @@ import torch.fx.experimental._config as shapes_config
 from onnxscript.function_libs.torch_lib.registration import default_registry
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
+from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 from torch.onnx._internal.exporter import _decomp, _fx_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.utils._sympy.printers import PythonPrinter
@@ -38,8 +39,17 @@ def guards_at_every_size() -> Iterator[None]:
         shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         # To round a float of a size such as `n // 2`, it would needlessly assume the example's remainder.
         mock.patch.object(ShapeEnv, "_simplify_floor_div", lambda _, expression: expression),
+        mock.patch.object(fake_impls, "_compute_slice_index", _slice_index),
     ):
         yield
+
+
+def _slice_index(size: Any, index: Any, stock: Callable[..., Any] = fake_impls._compute_slice_index) -> Any:
+    """Where torch cannot tell the sign of a slice's bound, it takes the result's size to depend on values."""
+    if (known := stock(size, index)) is not None or has_free_unbacked_symbols([size, index]):
+        return known
+    is_negative = torch.sym_min(torch.sym_max(-index, 0), 1)
+    return torch.sym_min(torch.sym_max(index + is_negative * size, 0), size)
 
 
 @contextlib.contextmanager

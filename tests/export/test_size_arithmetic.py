@@ -163,9 +163,20 @@ def test_what_that_refusal_advises_stays_dynamic_and_len_of_the_batch_is_no_faul
 
 def test_the_lesser_of_a_length_and_a_number_is_no_branch_in_a_second_trace(tmp_path):
     def best(_, x):
-        return x.topk(min(x.shape[1], 7), 1)[0].cummax(1)[0]
+        x = x.repeat_interleave(2, 1)[:, : x.shape[1] + 1]
+        return x.narrow(1, 0, min(x.shape[1], 37))
 
-    assert_exports(tmp_path, Formula(best))
+    assert_exports(tmp_path, Formula(best), axes={"length": {"min": 5, "opt": 34, "max": 109}})
+
+
+def test_the_size_of_a_slice_follows_from_its_bounds_whatever_their_sign(tmp_path):
+    def parts(_, x):
+        n = x.shape[1]
+        head, tail = x[:, : math.ceil(math.sqrt(n))].mT, x[:, -math.ceil(n * 0.7) :].mT
+        either = x[:, : 2 * n - 7].shape[1]
+        return functional.pad(head, (1, 1), "circular"), functional.interpolate(tail, None, 2), x + round(either * 0.3)
+
+    assert_exports(tmp_path, Formula(parts))
 
 
 def test_pooling_and_rolling_take_a_size(tmp_path):
