@@ -18,6 +18,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import passes, precision, purity, size_arithmetic, to_onnx, torch_private, weights
+from pipeline.export.conversions import with_dynamic_int
 from pipeline.export.frames import blame
 from pipeline.export.guards import Domain, check_guards, input_values
 from pipeline.export.layout import Layout
@@ -41,20 +42,8 @@ class _Flat(nn.Module):
 
 
 def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> tuple[onnx.ModelProto, Layout]:
-    tensors = tuple(arrays.cast(example[each.name], each.dtype).clone() for each in spec.inputs)
-    # AUTO lets the tracer assume what it likes. What it assumed is then read from its guards, and judged.
-    dynamic = tuple(
-        {
-            index: torch.export.Dim.AUTO(min=domain.ranges[axis].min, max=domain.ranges[axis].max)
-            for index, axis in enumerate(each.shape)
-            if isinstance(axis, str)
-        }
-        for each in spec.inputs
-    )
     with precision.narrowed(module, spec.precision):
-        with _explained(spec), _tracer_settings():
-            program = torch.export.export(_Flat(module, spec), tensors, dynamic_shapes=(dynamic,), strict=False)
-        check_guards(spec.name, program, spec.inputs, domain)
+        program = _program(module, spec, example, domain)
         outputs = _outputs(program, spec)
         with _explained(spec), _tracer_settings():
             graph = to_onnx.translate(program)
@@ -66,6 +55,36 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         purity.assert_no_draws(spec.name, graph)
         slots = weights.externalize(graph, module, f"{spec.onnx}.data")
         return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines)
+
+
+def _program(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> torch.export.ExportedProgram:
+    """A trace that holds over the domain."""
+    tensors = tuple(arrays.cast(example[each.name], each.dtype).clone() for each in spec.inputs)
+    # AUTO lets the tracer assume what it likes. What it assumed is then read from its guards, and judged.
+    dynamic = tuple(
+        {
+            index: torch.export.Dim.AUTO(min=domain.ranges[axis].min, max=domain.ranges[axis].max)
+            for index, axis in enumerate(each.shape)
+            if isinstance(axis, str)
+        }
+        for each in spec.inputs
+    )
+
+    def export() -> torch.export.ExportedProgram:
+        with _explained(spec), _tracer_settings():
+            return torch.export.export(_Flat(module, spec), tensors, dynamic_shapes=(dynamic,), strict=False)
+
+    program = export()
+    try:
+        check_guards(spec.name, program, spec.inputs, domain)
+    except StageError as refusal:
+        if "int(" not in str(refusal):
+            raise
+        try:
+            check_guards(spec.name, program := with_dynamic_int(export), spec.inputs, domain)
+        except StageError:
+            raise refusal from None  # The other `int` can itself be what failed.
+    return program
 
 
 def untraced(module: nn.Module, spec: ComponentSpec, graph: ir.Model) -> tuple[onnx.ModelProto, Layout]:

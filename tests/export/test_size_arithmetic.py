@@ -142,7 +142,7 @@ def test_a_count_of_values_may_be_divided_but_not_scaled_by_a_float(tmp_path):
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
-        (lambda _, x: x[:, : int(x.shape[1] * 0.3) + 1], "math.floor(...) for int(...)"),
+        (lambda _, x: x[:, : int(x.shape[1] * 0.3) + 1] * torch.ones(1, dtype=int), "math.floor(...) for int(...)"),
         (lambda _, x: x / float(x.shape[1]), "torch.sym_float(...) for float(...)"),
         (lambda _, x: x / len(x[0]), ".shape[0] for len(...)"),
     ],
@@ -151,6 +151,16 @@ def test_a_plain_number_from_a_length_is_refused_with_what_to_write(tmp_path, fu
     with pytest.raises(StageError, match=r"length into a Python number.*\n  test_size_arithmetic\.py") as refusal:
         run_module(tmp_path, Formula(function), engine=False)
     assert f"write {remedy}" in str(refusal.value)
+
+
+def test_int_of_a_size_stays_a_size(tmp_path):
+    def converts(_, x):
+        n = int(x.shape[1])
+        assert isinstance(x.ndim, int)
+        return x[:, : int(n * 0.7) + 1] + int((20 - n) * 0.35) + int("10", 2)
+
+    assert_exports(tmp_path, Formula(converts), axes=LONG)
+    assert "int" not in globals()
 
 
 def test_what_that_refusal_advises_stays_dynamic_and_len_of_the_batch_is_no_fault(tmp_path):
@@ -184,6 +194,13 @@ def test_pooling_and_rolling_take_a_size(tmp_path):
         n = x.shape[1]
         pooled = functional.adaptive_max_pool2d(x, (5, 4), return_indices=True)
         return pooled, functional.interpolate(x.mT, (n + 1) // 2, mode="area"), x.roll(7 - n * 2, 1), x.roll(n // 3)
+
+    assert_exports(tmp_path, Formula(moves))
+
+
+def test_a_window_far_larger_than_the_image_averages_all_of_it(tmp_path):
+    def moves(_, x):
+        return functional.avg_pool2d(x, 2560, ceil_mode=True)
 
     assert_exports(tmp_path, Formula(moves))
 

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
 from pipeline.errors import InputError
 from pipeline.export.reference import map_tensors
 from pipeline.export.subject import Axis, Part, Subject
 from pipeline.recipes.huggingface.cached import POSITIONS, Layers, cache_keyword, holding, layers_of
+from pipeline.recipes.huggingface.seq2seq import encoder_result
 
 #: The most tokens by default, for a model whose own limit is higher. Verification runs PyTorch at that length.
 _DEFAULT_TOKENS = 2048
@@ -50,7 +50,7 @@ class Step(nn.Module):
             states = key.new_zeros(key.shape[0], key.shape[-2], self.encoder_width)
             cache = EncoderDecoderCache(own, holding(cross))
             arguments = {f"decoder_{name}": each for name, each in tokens.items()}
-            arguments |= {"encoder_outputs": BaseModelOutput(states), "attention_mask": encoder_mask}
+            arguments |= {"encoder_outputs": encoder_result(states, encoder_mask), "attention_mask": encoder_mask}
         logits = self.model(**arguments, **{self.keyword: cache}, use_cache=True).logits
         return {"logits": logits, "present": layers_of(own)}
 
@@ -66,7 +66,7 @@ class Cross(nn.Module):
         cache, states = EncoderDecoderCache(DynamicCache(), DynamicCache()), encoder_hidden_states
         ids = states.new_zeros(states.shape[0], 1, dtype=torch.int64)
         self.model(
-            decoder_input_ids=ids, encoder_outputs=BaseModelOutput(states), **{self.keyword: cache}, use_cache=True
+            decoder_input_ids=ids, encoder_outputs=encoder_result(states), **{self.keyword: cache}, use_cache=True
         )
         return {"cross": layers_of(cache.cross_attention_cache)}
 
@@ -135,13 +135,12 @@ def _run(model: Any, prefix: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
     tokens = {name: rest.pop(name) for name in (f"{prefix}input_ids", f"{prefix}position_ids") if name in rest}
     cache = own = DynamicCache([(each["key"], each["value"]) for each in past])
     if prefix:
-        cache = EncoderDecoderCache(own, DynamicCache())
+        cache, source = EncoderDecoderCache(own, DynamicCache()), rest.pop(model.main_input_name)
+        rest["encoder_outputs"] = model.get_encoder()(source, **rest)
     for start, end in itertools.pairwise([own.get_seq_length(), *ends]):
         new = {name: each[:, start:end] for name, each in tokens.items()} | {f"{prefix}attention_mask": mask[:, :end]}
         result = model(**rest, **new, **{cache_keyword(model): cache}, use_cache=True)
         logits.append(result.logits)
-        if prefix:
-            rest["encoder_outputs"] = BaseModelOutput(result.encoder_last_hidden_state)
     return {"logits": torch.cat(logits, 1), "present": layers_of(own)}
 
 

@@ -16,6 +16,15 @@ from pipeline.wiring.conventions import tuple_if_asked
 from pipeline.wiring.wrappers import unwrapped
 
 
+def encoder_result(states: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
+    """As a model takes it. One whose encoder shortens its input reads the mask from here."""
+    from transformers.modeling_outputs import BaseModelOutput
+
+    result: Any = BaseModelOutput(states)
+    result.attention_mask = mask
+    return result
+
+
 class Decoder(nn.Module):
     """The model's own forward, with the encoder's result given."""
 
@@ -29,11 +38,9 @@ class Decoder(nn.Module):
         encoder_hidden_states: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
     ) -> Any:
-        from transformers.modeling_outputs import BaseModelOutput
-
         result = self.model(
             decoder_input_ids=decoder_input_ids,
-            encoder_outputs=BaseModelOutput(last_hidden_state=encoder_hidden_states),
+            encoder_outputs=encoder_result(encoder_hidden_states, attention_mask),
             **({} if attention_mask is None else {"attention_mask": attention_mask}),
         )
         return type(result)(**{key: value for key, value in result.items() if not key.startswith("encoder_")})
@@ -70,6 +77,8 @@ def encoded_first(model: Any, wiring: Mapping[str, Any], run_encoder: Call, run_
         if encoded is None:
             main = [given.pop(model.main_input_name)] if model.main_input_name in given else []
             encoded = encode(name_arguments(encoder, tuple(main), given))
+        if getattr(encoded, "attention_mask", None) is not None:
+            given["attention_mask"] = encoded.attention_mask
         mask = {"attention_mask": given["attention_mask"]} if "attention_mask" in given else {}
         ids = {"decoder_input_ids": arguments.pop("decoder_input_ids", None)}
         result = run_decoder({**ids, "encoder_hidden_states": encoded[0], **masked(mask, encoded[0]), **arguments})

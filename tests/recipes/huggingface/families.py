@@ -22,6 +22,9 @@ WAVES = {**BLOCK, "conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [4
 WAVES |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 WHISPER = {**PAIR, **ENDS, "vocab_size": 60, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 24}
 WHISPER |= {"pad_token_id": 1, "decoder_start_token_id": 0, "begin_suppress_tokens": None}
+MOONSHINE = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 60, "max_position_embeddings": 24}
+MOONSHINE |= {f"{side}_num_hidden_layers": 1 for side in ("encoder", "decoder")}
+MOONSHINE |= {f"{side}_num_attention_heads": 2 for side in ("encoder", "decoder")}
 
 
 def _trocr():
@@ -57,6 +60,7 @@ FAMILIES = {
     "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**IMAGE)),
     "wav2vec2": lambda: hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**WAVES)),
     "whisper": lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)),
+    "moonshine": lambda: hf.MoonshineForConditionalGeneration(hf.MoonshineConfig(**MOONSHINE)),
     "detr": _detr,
     "trocr": _trocr,
     "clip": lambda: hf.CLIPModel(hf.CLIPConfig(text_config=TEXT | ENDS, vision_config=IMAGE, projection_dim=8)),
@@ -77,6 +81,7 @@ PROCESSORS = {
     "dinov2": lambda: [hf.BitImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 24, "width": 24})],
     "wav2vec2": lambda: [hf.Wav2Vec2FeatureExtractor(sampling_rate=2000, return_attention_mask=True)],
     "whisper": lambda: [hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1), tokenizer()],
+    "moonshine": lambda: [hf.Wav2Vec2FeatureExtractor(sampling_rate=2000, return_attention_mask=True), tokenizer()],
     "detr": lambda: [hf.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 48})],
     "trocr": lambda: [hf.ViTImageProcessor(size={"height": 16, "width": 16}), tokenizer()],
     "clip": lambda: [hf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16), tokenizer()],

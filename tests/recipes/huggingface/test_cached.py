@@ -81,6 +81,12 @@ def test_whisper_transcribes(tmp_path):
     assert_generates(with_cache(tmp_path, "whisper"), input_features=torch.randn(2, 8, 100), use_cache=True)
 
 
+def test_an_encoder_that_shortens_its_mask_hands_it_to_the_decoder(tmp_path):
+    exported = with_cache(families.save("moonshine", tmp_path, processed=True))
+    mask = (torch.arange(6000) < torch.tensor([[6000], [2500]])).int()
+    assert_generates(exported, input_values=torch.randn(2, 6000), attention_mask=mask, use_cache=True)
+
+
 def test_a_fault_that_only_steps_show_is_found(tmp_path, monkeypatch):
     def forgetful(cache, *others):
         layers = past(cache, *others)

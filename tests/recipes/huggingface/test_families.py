@@ -10,9 +10,9 @@ from tests.export.workbench import run_subject
 from tests.recipes.huggingface import families
 from tests.support import enginesmith
 
-TWO_PARTS = {"bart", "t5", "flan-t5", "whisper", "trocr"}
+TWO_PARTS = {"bart", "t5", "flan-t5", "whisper", "moonshine", "trocr"}
 #: The quick run builds each of these, or one close to it, in another test.
-SLOW = {"distilbert", "flan-t5", "bart", "clip", "t5", "whisper", "bert", "gpt2", "resnet", "mpnet"}
+SLOW = {"distilbert", "flan-t5", "bart", "clip", "t5", "whisper", "bert", "gpt2", "resnet", "mpnet", "moonshine"}
 
 
 @pytest.mark.parametrize(
