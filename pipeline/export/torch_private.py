@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -16,9 +18,12 @@ from torch._export.utils import _check_valid_to_preserve, _is_cia_op
 from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.fx.proxy import TracerBase
 from torch.onnx._internal.exporter import _decomp, _fx_passes, _registration
 from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.utils._sympy.printers import PythonPrinter
+
+from pipeline.export.frames import is_framework
 
 #: Correctness: users import the public functions by name, so only these that they call can be stood in for.
 PACK, UNPACK = (torch._VF, "_pack_padded_sequence"), (torch._VF, "_pad_packed_sequence")
@@ -50,6 +55,16 @@ def _slice_index(size: Any, index: Any, stock: Callable[..., Any] = fake_impls._
         return known
     is_negative = torch.sym_min(torch.sym_max(-index, 0), 1)
     return torch.sym_min(torch.sym_max(index + is_negative * size, 0), size)
+
+
+def every_line_of_the_model() -> contextlib.AbstractContextManager[Any]:
+    """Correctness: a node would name only lines of `forward` methods, so a refusal would miss one in a helper."""
+
+    def kept(_: TracerBase, frames: traceback.StackSummary) -> traceback.StackSummary:
+        inside = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
+        return traceback.StackSummary.from_list([frame for frame in inside if not is_framework(frame.filename)])
+
+    return mock.patch.object(TracerBase, "_filter_traceback_frames", kept)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ def _program(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: D
     )
 
     def export() -> torch.export.ExportedProgram:
-        with _explained(spec), _tracer_settings():
+        with _explained(spec), _tracer_settings(), torch_private.every_line_of_the_model():
             return torch.export.export(_Flat(module, spec), tensors, dynamic_shapes=(dynamic,), strict=False)
 
     program = export()
