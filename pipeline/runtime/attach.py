@@ -92,7 +92,7 @@ def _stand_in(spec: ComponentSpec, run: Run, model: nn.Module, path: str, state:
 
     if not conventions.is_of_transformers(model):
         return call
-    return conventions.as_exported(call, recorded, result, getattr(submodule(model, path), "config", None))
+    return conventions.as_exported(call, recorded, result, submodule(model, path))
 
 
 def _as_float(tensor: torch.Tensor, dtype: str) -> torch.Tensor:

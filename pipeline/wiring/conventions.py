@@ -45,11 +45,16 @@ def tuple_if_asked(call: Call) -> Call:
     return served
 
 
-def as_exported(call: Call, recorded: Mapping[str, Any], result: Mapping[str, Any], config: Any) -> Call:
-    """Let callers give or leave out a mask that hides nothing, and segments that are all the first."""
+def as_exported(call: Call, recorded: Mapping[str, Any], result: Mapping[str, Any], module: nn.Module) -> Call:
+    """Let callers give or leave out a mask that hides nothing, and segments that are all the first or never read."""
+    config = getattr(module, "config", None)
+    forwards = (inspect.signature(kind.forward) for kind in {type(each) for each in module.modules()})
+    reads_segments = any("token_type_ids" in forward.parameters for forward in forwards)
 
     def restated(arguments: dict[str, Any]) -> Any:
         given = dict(arguments)
+        if not (reads_segments or "token_type_ids" in recorded):
+            given.pop("token_type_ids", None)
         ids, mask = given.get("input_ids"), given.get("attention_mask")
         if "attention_mask" not in recorded and isinstance(mask, torch.Tensor) and mask.ndim == 2 and (mask == 1).all():
             del given["attention_mask"]

@@ -74,14 +74,14 @@ def _inputs(folder: Path, metadata: Mapping[str, Any], model: Any, question: Que
         raise InputError(f"{type(model).__name__} takes {flags}.\nPass that and no more, or use it from Python.")
     inputs: dict[str, torch.Tensor] = {}
     if question.text is not None:
+        if not question.text.strip():
+            raise InputError("the text is empty.\nGive --text some words.")
         tokenizer = load("AutoTokenizer", folder)
         if tokenizer.chat_template and model.can_generate() and not is_pair:
             chat = [{"role": "user", "content": question.text}]
             inputs |= tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         else:
             inputs |= tokenizer(question.text, return_tensors="pt")
-        if not inputs["input_ids"].numel():
-            raise InputError("the text is empty.\nGive --text some words.")
     if question.image:
         inputs |= load("AutoImageProcessor", folder)(images=media.read_image(question.image), return_tensors="pt")
     if question.audio:

@@ -74,7 +74,12 @@ def empty_model(folder: Path, metadata: Mapping[str, Any]) -> Any:
             model.get_parameter(name).data = value
     if (folder / "generation_config.json").exists():
         model.generation_config = load("GenerationConfig", folder)
+    model.save_pretrained = _refuse_saving
     return model.eval()
+
+
+def _refuse_saving(*_: Any, **__: Any) -> None:
+    raise InputError("this model has no weights to save: they are in its engines.\nCopy the bundle, or pack it.")
 
 
 def processor(folder: Path, metadata: Mapping[str, Any]) -> Any:

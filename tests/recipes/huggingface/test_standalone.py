@@ -67,6 +67,8 @@ def test_a_classifier_holds_no_weights_and_takes_the_calls_that_its_model_took(c
         assert actual(TEXTS) == [each | {"score": pytest.approx(each["score"])} for each in expected(TEXTS)]
         with pytest.raises(InputError, match="output_hidden_states"):
             model(**inputs, output_hidden_states=True)
+        with pytest.raises(InputError, match="no weights to save"):
+            model.save_pretrained(path.parent / "saved")
     with pytest.raises(InputError, match="closed"):
         model(**inputs)
 
@@ -79,6 +81,14 @@ def test_run_gives_labels_from_a_pack_and_names_what_the_model_takes(classifier,
     assert best == {"label": f"LABEL_{scores.argmax()}", "score": pytest.approx(scores.max().item())}
     assert "takes --text" in refusal(path, "--image", picture(tmp_path / "a.png"))
     assert "seq_len" in refusal(path, "--text", "the " * 99)
+    assert "empty" in refusal(path, "--text", " ")
+
+
+def test_segments_that_a_tokenizer_gives_and_the_model_never_reads_are_taken(tmp_path):
+    path, original = bundled("distilbert", tmp_path)
+    with load_bundle(path) as bundle:
+        inputs = bundle.processor()(TEXTS[0], TEXTS[1], return_token_type_ids=True, return_tensors="pt")
+        torch.testing.assert_close(bundle.model()(**inputs).start_logits, original(**inputs).start_logits)
 
 
 def test_the_model_s_files_are_under_the_manifest(classifier, tmp_path):
