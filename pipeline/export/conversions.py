@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
+import linecache
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -21,24 +23,22 @@ class _AsInt(type):
         return torch.sym_int(*args) if args and isinstance(args[0], _SIZES) else int(*args, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, int)
+        return isinstance(instance, int | torch.SymInt)
 
 
 class _Int(int, metaclass=_AsInt):
     """`int`, except that a size stays one."""
 
 
-def with_dynamic_int(export: Callable[[], ExportedProgram]) -> ExportedProgram:
-    """Trace, and again for as long as a trace shows further modules that call `int` on a size."""
-    found: list[str] = []
+def with_dynamic_int(export: Callable[[], ExportedProgram]) -> ExportedProgram | None:
+    """Trace until no further module calls `int` on a size. `None` if one of them must keep Python's own."""
+    found: list[tuple[dict[str, Any], str]] = []
 
     def watched(original: Callable[[Any], int]) -> Callable[[Any], int]:
         def convert(size: Any) -> int:
             caller = inspect.stack(0)[1]
-            if not is_framework(caller.filename) and "int" not in (scope := caller.frame.f_globals):
-                scope["int"] = _Int
-                stack.callback(scope.pop, "int")
-                found.append(caller.filename)
+            if not is_framework(caller.filename):
+                found.append((caller.frame.f_globals, caller.filename))
             return original(size)
 
         return convert
@@ -48,6 +48,25 @@ def with_dynamic_int(export: Callable[[], ExportedProgram]) -> ExportedProgram:
             stack.enter_context(mock.patch.object(kind, "__int__", watched(kind.__int__)))
         program = export()
         while found:
+            scope, file = found[0]
+            if "int" in scope or not _only_calls_int(scope, file):
+                return None
+            scope["int"] = _Int
+            stack.callback(scope.pop, "int")
             found.clear()
             program = export()
         return program
+
+
+def _only_calls_int(scope: dict[str, Any], file: str) -> bool:
+    """Whether no line of a module can tell another `int` from Python's, as `type(x) is int` or `dtype=int` would."""
+    if scope.get("__file__") != file or not (lines := linecache.getlines(file)):
+        return False  # A notebook's other cells are out of sight.
+    nodes = list(ast.walk(ast.parse("".join(lines))))
+    harmless = {getattr(node, "func", None) for node in nodes}
+    for node in nodes:
+        kinds = [getattr(node, key, None) for key in ("annotation", "returns")]
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "isinstance":
+            kinds += node.args[1:]
+        harmless.update(each for kind in filter(None, kinds) for each in ast.walk(kind))
+    return all(node in harmless for node in nodes if isinstance(node, ast.Name) and node.id == "int")

@@ -135,7 +135,8 @@ def _assert_sizes_are_used(subject: Subject, config: Config, recordings: Sequenc
     if ignored and shapes_of(draw(subject, other, sizes)) == usual:
         raise InputError(
             f"batch_size is {batch if batch.min < batch.max else batch.opt}, but sample gives the same shapes "
-            f"for any batch: {listing(map(format_shape, usual), 4)}.\nUse its first argument as the batch."
+            f"for any batch: {listing(map(format_shape, usual), 4)}.\n"
+            "Set batch_size to the one that the model takes, or have sample use its first argument as the batch."
         )
 
 

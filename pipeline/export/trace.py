@@ -80,10 +80,10 @@ def _program(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: D
     except StageError as refusal:
         if "int(" not in str(refusal):
             raise
-        try:
-            check_guards(spec.name, program := with_dynamic_int(export), spec.inputs, domain)
-        except StageError:
-            raise refusal from None  # The other `int` can itself be what failed.
+        # Watching for `int` hides the line of a guard that it sets, so one that stays is reported from the first trace.
+        if (retraced := with_dynamic_int(export)) is None:
+            raise
+        check_guards(spec.name, program := retraced, spec.inputs, domain)
     return program
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from pipeline.errors import StageError
 from pipeline.export import size_arithmetic
+from tests.export import random_models
 from tests.export.workbench import TWO_LENGTHS, Formula, assert_exports, masked, rows, run_module, two_sequences
 
 LONG = {"length": {"min": 2, "opt": 64, "max": 200}}
@@ -142,7 +143,6 @@ def test_a_count_of_values_may_be_divided_but_not_scaled_by_a_float(tmp_path):
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
-        (lambda _, x: x[:, : int(x.shape[1] * 0.3) + 1] * torch.ones(1, dtype=int), "math.floor(...) for int(...)"),
         (lambda _, x: x / float(x.shape[1]), "torch.sym_float(...) for float(...)"),
         (lambda _, x: x / len(x[0]), ".shape[0] for len(...)"),
     ],
@@ -153,14 +153,29 @@ def test_a_plain_number_from_a_length_is_refused_with_what_to_write(tmp_path, fu
     assert f"write {remedy}" in str(refusal.value)
 
 
-def test_int_of_a_size_stays_a_size(tmp_path):
-    def converts(_, x):
-        n = int(x.shape[1])
-        assert isinstance(x.ndim, int)
-        return x[:, : int(n * 0.7) + 1] + int((20 - n) * 0.35) + int("10", 2)
+def from_lines(folder, *lines):
+    """A model in a module of its own."""
+    return random_models.load(random_models.SOURCE.format("\n".join(f"        {line}" for line in lines)), folder)
 
-    assert_exports(tmp_path, Formula(converts), axes=LONG)
-    assert "int" not in globals()
+
+def test_int_of_a_size_stays_a_size(tmp_path):
+    model = from_lines(
+        tmp_path,
+        "n: int = int(x.shape[1])",
+        "assert isinstance(n, int)",
+        "x = x[:, : int(n * 0.7) + 1] + int((20 - n) * 0.35) + int('10', 2)",
+    )
+    assert_exports(tmp_path, model, axes=LONG)
+    assert "int" not in model.forward.__globals__
+
+
+@pytest.mark.parametrize(
+    ("condition", "fault"), [("type(97) is int", r"math\.floor\(...\) for int"), ("isinstance(n, int)", "length=97")]
+)
+def test_a_branch_beside_int_of_a_size_is_not_lost(tmp_path, condition, fault):
+    model = from_lines(tmp_path, "n = int(x.shape[1])", f"x = x * 2 if {condition} and n % 97 == 0 else x / n")
+    with pytest.raises(StageError, match=fault):
+        run_module(tmp_path, model, axes=LONG, engine=False)
 
 
 def test_what_that_refusal_advises_stays_dynamic_and_len_of_the_batch_is_no_fault(tmp_path):

@@ -54,6 +54,8 @@ def test_a_graph_builds_with_no_config_and_follows_its_side_file(tmp_path):
     for seed in (0, 1):
         (tmp_path / "weights.bin").unlink(missing_ok=True)
         table = saved(path, seed=seed, format="protobuf", save_as_external_data=True, location="weights.bin")
+        # As in a hub's cache.
+        (tmp_path / "weights.bin").symlink_to((tmp_path / "weights.bin").rename(tmp_path / f"blob{seed}"))
         result = enginesmith("build", "--model", path.name, *flags, cwd=tmp_path).assert_ok()
         assert_pools(tmp_path / "out/onnx", table, rows=3)
     manifest = json.loads((tmp_path / "out/engines/manifest.json").read_text())

@@ -20,6 +20,8 @@ _TOP = 5
 def answer(folder: Path, metadata: Mapping[str, Any], model: Any, question: Question) -> dict[str, Any]:
     """`text`, `labels` with their scores, an `embedding` or a `similarity`."""
     inputs = _inputs(folder, metadata, model, question)
+    if _embeds(metadata):
+        return {"embedding": model(**inputs)["sentence_embedding"][0].tolist(), "output": "sentence_embedding"}
     if model.can_generate():
         return {"text": _generated(load("AutoTokenizer", folder), metadata, model, inputs, question.max_new_tokens)}
     if question.max_new_tokens:
@@ -56,12 +58,17 @@ def answer(folder: Path, metadata: Mapping[str, Any], model: Any, question: Ques
         is_apart = kind == "multi_label_classification" or len(logits) == 1
         scores = logits if kind == "regression" else logits.sigmoid() if is_apart else logits.softmax(-1)
         return _top(scores, names.__getitem__)
-    if output := next((each for each in ("sentence_embedding", "pooler_output") if each in result), None):
-        return {"embedding": result[output][0].flatten().tolist(), "output": output}
+    if "pooler_output" in result:
+        return {"embedding": result.pooler_output[0].flatten().tolist(), "output": "pooler_output"}
     raise InputError(
         f"{type(model).__name__} gives {listing(result)}, which is no label, text or embedding.\n"
         "Call bundle.model() from Python."
     )
+
+
+def _embeds(metadata: Mapping[str, Any]) -> bool:
+    outputs = (each for component in metadata["components"].values() for each in component["outputs"])
+    return any(each["name"] == "sentence_embedding" for each in outputs)
 
 
 def _inputs(folder: Path, metadata: Mapping[str, Any], model: Any, question: Question) -> dict[str, torch.Tensor]:
@@ -76,12 +83,15 @@ def _inputs(folder: Path, metadata: Mapping[str, Any], model: Any, question: Que
     if question.text is not None:
         if not question.text.strip():
             raise InputError("the text is empty.\nGive --text some words.")
-        tokenizer = load("AutoTokenizer", folder)
-        if tokenizer.chat_template and model.can_generate() and not is_pair:
+        tokenizer, embeds = load("AutoTokenizer", folder), _embeds(metadata)
+        is_tower = question.image and not model.can_generate() and "seq_len" in metadata["axis_ranges"]
+        if tokenizer.chat_template and model.can_generate() and not is_pair and not embeds:
             chat = [{"role": "user", "content": question.text}]
             inputs |= tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         else:
-            inputs |= tokenizer(question.text, return_tensors="pt")
+            # A text tower may pool its last position, and is then trained on texts padded to its full length.
+            full = {"padding": "max_length", "max_length": metadata["axis_ranges"]["seq_len"][1]} if is_tower else {}
+            inputs |= tokenizer(question.text, return_tensors="pt", **full)
     if question.image:
         inputs |= load("AutoImageProcessor", folder)(images=media.read_image(question.image), return_tensors="pt")
     if question.audio:
@@ -97,7 +107,7 @@ def _inputs(folder: Path, metadata: Mapping[str, Any], model: Any, question: Que
 
 
 def _generated(tokenizer: Any, metadata: Mapping[str, Any], model: Any, inputs: Any, count: int | None) -> str:
-    """The likeliest token at each step."""
+    """Greedy, under the checkpoint's other generation settings."""
     is_pair = "encoder" in metadata["components"]
     # A decoder's own prompt is short: Whisper's, the longest, names the language and the task in four tokens.
     axis, prompt = ("decoder_seq_len", 4) if is_pair else ("seq_len", inputs["input_ids"].shape[1])

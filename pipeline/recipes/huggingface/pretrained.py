@@ -11,7 +11,7 @@ import transformers
 from pipeline.errors import InputError, listing, summary
 from pipeline.recipes import checkpoints
 from pipeline.recipes.huggingface.folder import readable
-from pipeline.recipes.huggingface.locate import ADAPTER_CONFIG, folder_of, given_folder
+from pipeline.recipes.huggingface.locate import ADAPTER_CONFIG, folder_of, given_folder, sentence_modules
 from pipeline.recipes.source import Source
 from pipeline.recipes.weights import load_weights
 
@@ -55,6 +55,9 @@ def _load_model(source: Source, folder: str) -> tuple[Any, list[str]]:
         options = settings | options
     try:
         model, found = kind.from_pretrained(folder, **options)
+        # sentence-transformers saves a model without its head, and may leave the head's name in the config.
+        if found["missing_keys"] and model.base_model is not model and sentence_modules(given_folder(source)):
+            model, found = (kind := type(model.base_model)).from_pretrained(folder, **options)
         # Checkpoints that were trained without the pooler still name a class that has one.
         if found["missing_keys"] and all(name.startswith("pooler.") for name in found["missing_keys"]):
             model, found = kind.from_pretrained(folder, add_pooling_layer=False, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,11 @@ _FLAGS = {
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
 }
 _FLAGS |= {"weightedmean_tokens": "weightedmean", "lasttoken": "lasttoken"}
+#: What the library does to a text before the model, or to its embedding afterwards.
+_APART = {
+    "sentence_bert_config.json": ("do_lower_case",),
+    "config_sentence_transformers.json": ("default_prompt_name", "truncate_dim"),
+}
 
 
 class _Head(nn.Module):
@@ -67,7 +73,7 @@ def add_embedding(model: Any, folder: Path) -> None:
         return
     (first, pooling), *rest = modules
     layers = [_layer(*each) for each in rest]
-    if first != "Pooling" or None in layers or model.base_model is not model:
+    if first != "Pooling" or None in layers:
         kinds = ", ".join(kind for kind, _ in modules)
         logger.warning("there will be no sentence_embedding: %s after a %s is not known", kinds, type(model).__name__)
         return
@@ -77,12 +83,24 @@ def add_embedding(model: Any, folder: Path) -> None:
     if not modes or not set(modes) <= set(_FLAGS.values()):
         raise InputError(f"{pooling / 'config.json'} pools by {modes}.\nChoose from {', '.join(_FLAGS.values())}.")
     model.sentence_head = _Head(modes, [each for each in layers if each is not None])
-    model.register_forward_hook(_with_embedding, with_kwargs=True)
+    # The tokens come from below any task head.
+    states: list[Tensor] = []
+    model.base_model.register_forward_hook(functools.partial(_keep_tokens, states))
+    model.register_forward_hook(functools.partial(_with_embedding, states), with_kwargs=True)
+    for name, keys in _APART.items():
+        settings = checkpoints.read_json(folder / name) if (folder / name).exists() else {}
+        for key in filter(settings.get, keys):
+            logger.warning("%s sets %s, which the bundle does not apply. Its callers must.", name, key)
 
 
-def _with_embedding(model: Any, args: Any, kwargs: Any, result: Any) -> None:
+def _keep_tokens(states: list[Tensor], _model: Any, _args: Any, result: Any) -> None:
+    states[:] = [result[0]]
+
+
+def _with_embedding(states: list[Tensor], model: Any, args: Any, kwargs: Any, result: Any) -> None:
+    tokens = states.pop()
     if isinstance(result, dict):
-        tokens, mask = result["last_hidden_state"], name_arguments(model, args, kwargs).get("attention_mask")
+        mask = name_arguments(model, args, kwargs).get("attention_mask")
         mask = torch.ones_like(tokens[..., 0]) if mask is None else mask
         result["sentence_embedding"] = model.sentence_head(tokens, mask)
 

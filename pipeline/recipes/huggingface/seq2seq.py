@@ -80,6 +80,8 @@ def encoded_first(model: Any, wiring: Mapping[str, Any], run_encoder: Call, run_
         if getattr(encoded, "attention_mask", None) is not None:
             given["attention_mask"] = encoded.attention_mask
         mask = {"attention_mask": given["attention_mask"]} if "attention_mask" in given else {}
+        if isinstance(own := arguments.get("decoder_attention_mask"), torch.Tensor) and wiring["kind"] == "seq2seq":
+            arguments |= {"decoder_attention_mask": None} if (own == 1).all() else {}
         ids = {"decoder_input_ids": arguments.pop("decoder_input_ids", None)}
         result = run_decoder({**ids, "encoder_hidden_states": encoded[0], **masked(mask, encoded[0]), **arguments})
         if "encoder_last_hidden_state" in {field.name for field in dataclasses.fields(result)}:

@@ -42,7 +42,14 @@ class GivenGraph(nn.Module):
         self.path, (self.inputs, self.outputs) = path, graphs.interface(model)
         if odd := [each for each in (*self.inputs, *self.outputs) if each.dtype not in (*DTYPES, "float64")]:
             raise InputError(f"{path.name} has a tensor that no engine takes: {odd[0]}.\nExport it with another dtype.")
-        onnx.load_external_data_for_model(model, str(path.parent))
+        # onnx's own reader refuses a link, and a hub's cache holds nothing else.
+        for tensor, place in graphs.external_tensors(model):
+            side = Span.of(path.parent / place["location"])
+            tensor.raw_data = Span(side.path, int(place.get("offset", 0)), int(place.get("length", side.size))).head(
+                side.size
+            )
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
         dtypes = {each.dtype for each in (*self.inputs, *self.outputs)}
         dtypes |= {onnx.helper.tensor_dtype_to_np_dtype(each.data_type).name for each in model.graph.initializer}
         self.precision = next((each for each in ("bf16", "fp16") if DTYPE_OF_PRECISION[each] in dtypes), "fp32")

@@ -27,6 +27,8 @@ def locate(source: Source) -> Source:
     places = [place for _, place in graphs.external_tensors(graphs.read_graph(path.name, Span.of(path)))]
     for place in places:
         side = path.parent / place["location"]
+        if ".." in Path(place["location"]).parts or Path(place["location"]).is_absolute():
+            raise InputError(f"{path.name} keeps weights outside its folder, in {side}.\nSave them beside it.")
         if not side.is_file() or side.stat().st_size < int(place.get("offset", 0)) + int(place.get("length", 0)):
             raise InputError(f"{path.name} keeps weights in {side}, which is missing or truncated.\nCopy it again.")
     files = [path, *sorted({path.parent / place["location"] for place in places})]

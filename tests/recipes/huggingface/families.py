@@ -45,6 +45,7 @@ FAMILIES = {
     "distilbert": lambda: hf.DistilBertForQuestionAnswering(
         hf.DistilBertConfig(vocab_size=60, dim=16, n_layers=1, n_heads=2, hidden_dim=24, max_position_embeddings=32)
     ),
+    "choices": lambda: hf.BertForMultipleChoice(hf.BertConfig(**TEXT)),
     "mpnet": lambda: hf.MPNetModel(hf.MPNetConfig(**TEXT)),
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, n_positions=32, vocab_size=60, **ENDS)

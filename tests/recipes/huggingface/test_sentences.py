@@ -5,6 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+import transformers as hf
 
 from pipeline import load_bundle
 from tests.export.workbench import run_subject
@@ -58,6 +59,26 @@ def test_the_embedding_is_the_library_s(tmp_path, mode):
     actual = families.subject_in(tmp_path).model(**families.tokenizer()(TEXTS, padding=True, return_tensors="pt"))
     expected = library.SentenceTransformer(str(tmp_path)).encode(TEXTS, convert_to_tensor=True)
     torch.testing.assert_close(actual["sentence_embedding"], expected)
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_config_that_names_a_task_head_gives_the_same_embedding(tmp_path, has_head):
+    with_modules(tmp_path, Pooling={"pooling_mode": "mean"})
+    original = hf.MPNetForMaskedLM.from_pretrained(tmp_path)
+    original.config.architectures = ["MPNetForMaskedLM"]
+    (original if has_head else original.config).save_pretrained(tmp_path)
+    inputs = families.tokenizer()(TEXTS[0], return_tensors="pt")
+    result = families.subject_in(tmp_path).model(**inputs)
+    torch.testing.assert_close(result["sentence_embedding"], original.mpnet(**inputs)[0].mean(1))
+    assert ("logits" in result) == has_head
+
+
+def test_what_the_library_does_to_a_text_is_named(tmp_path, caplog):
+    with_modules(tmp_path, Pooling={"pooling_mode": "mean"})
+    (tmp_path / "config_sentence_transformers.json").write_text('{"default_prompt_name": "query", "truncate_dim": 0}')
+    families.subject_in(tmp_path)
+    assert "sets default_prompt_name" in caplog.text
+    assert "truncate_dim" not in caplog.text
 
 
 def test_a_module_that_is_not_known_gives_no_embedding_rather_than_a_wrong_one(tmp_path, caplog):

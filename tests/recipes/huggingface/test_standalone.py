@@ -129,6 +129,8 @@ def test_whisper_takes_the_speech_pipeline_s_mask_and_a_sound_file(tmp_path):
         inputs = extractor(sound / 32768, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
         expected = original.generate(**inputs, **GREEDY)
         assert torch.equal(bundle.model().generate(**inputs, **GREEDY), expected)
+        inputs = {**inputs, "decoder_input_ids": expected, "decoder_attention_mask": torch.ones_like(expected)}
+        torch.testing.assert_close(bundle.model()(**inputs).logits, original(**inputs).logits)
     with wave.open(str(tmp_path / "a b.wav"), "wb") as file:
         file.setparams((2, 2, 16000, 0, "NONE", ""))
         file.writeframes(sound.repeat(2).tobytes())
@@ -165,4 +167,8 @@ def test_clip_offers_its_towers_apart(tmp_path, caplog):
         torch.testing.assert_close(bundle.model()(**inputs).logits_per_image, original(**inputs).logits_per_image)
         features = [each.get_image_features(inputs["pixel_values"]) for each in (bundle.model(), original)]
         torch.testing.assert_close(*(each.pooler_output for each in features))
+        result = original(**bundle.processor()(text=TEXTS[0], images=image, return_tensors="pt"))
+    cosine = torch.cosine_similarity(result.image_embeds, result.text_embeds).item()
+    similarity = answer(path, "--text", TEXTS[0], "--image", tmp_path / "a.png")["similarity"]
+    assert similarity == pytest.approx(cosine, abs=1e-5)
     assert "other weights" not in caplog.text
