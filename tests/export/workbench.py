@@ -3,6 +3,7 @@
 import copy
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -146,13 +147,16 @@ _step = threading.local()
 
 
 class _InProcess:
-    turn = threading.Lock()
+    # One for all tests: torch 2.11 keeps a pointer into the first thread that traces, and crashes once that has ended.
+    thread = ThreadPoolExecutor(1)
 
     def run(self, task, on_start):
-        with self.turn:
+        def work():
             vars(_step).clear()
             on_start()
             return TypeAdapter(object).dump_python(task.action(), mode="json")
+
+        return self.thread.submit(work).result()
 
     def close(self):
         pass
