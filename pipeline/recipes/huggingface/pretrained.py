@@ -47,7 +47,11 @@ def _load_model(source: Source, folder: str) -> tuple[Any, list[str]]:
     trust = source.model.trust_remote_code
     options = {"local_files_only": not trust, "trust_remote_code": trust, **source.model.args}
     options |= {"dtype": torch.float32, "output_loading_info": True, "subfolder": ""}
-    kind = _model_class(source)
+    config = checkpoints.read_json(folder_of(source) / "config.json")
+    kind = _model_class(source, config)
+    if "pretrained_cfg" in config and isinstance(arguments := config.get("model_args"), dict):
+        # timm records the count of classes there too, and transformers would pass it twice.
+        options.setdefault("model_args", {name: each for name, each in arguments.items() if name != "num_classes"})
     if "base" in source.places:
         from pipeline.recipes.huggingface.adapter import head_of
 
@@ -75,9 +79,8 @@ def _load_model(source: Source, folder: str) -> tuple[Any, list[str]]:
     return model, sorted({*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])})
 
 
-def _model_class(source: Source) -> Any:
+def _model_class(source: Source, config: dict[str, Any]) -> Any:
     """The class that the checkpoint was saved from, and so its task head."""
-    config = checkpoints.read_json(folder_of(source) / "config.json")
     names = config.get("architectures") or []
     remote = {
         auto: str(code).rpartition(".")[2]
