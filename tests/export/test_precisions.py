@@ -92,6 +92,7 @@ def test_a_model_that_needs_all_of_fp32s_digits_is_refused_in_tf32(tmp_path):
         run_module(tmp_path, model, precision="tf32")
 
 
+@pytest.mark.slow
 def test_tf32_has_the_graph_of_fp32_with_an_engine_and_limits_of_its_own(project):
     def manifest():
         return json.loads((project / "out/engines/manifest.json").read_text())["components"]["head"]

@@ -159,6 +159,7 @@ def test_rows_that_see_each_other_are_not_joined_by_the_rest(tmp_path, mixed):
         run_module(tmp_path, Formula(route))
 
 
+@pytest.mark.slow
 def test_the_experts_of_transformers_build_and_match(tmp_path):
     from transformers import MixtralConfig, MixtralModel
 
@@ -196,6 +197,7 @@ def with_lengths(batch_size, length):
     return {**rows(batch_size, length), "lengths": torch.randint(1, length + 1, (batch_size,))}
 
 
+@pytest.mark.slow
 def test_packed_sequences_build_and_match(tmp_path):
     def run(model, x, lengths):
         packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)

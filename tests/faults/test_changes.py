@@ -5,6 +5,7 @@ import os
 import shutil
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 from pipeline import load_bundle
@@ -55,6 +56,7 @@ def test_an_imported_file_edited_behind_a_valid_pyc_rebuilds_what_it_changes(pro
     assert not {"export head", "build head"} & set(ran)
 
 
+@pytest.mark.slow
 def test_a_factory_that_loads_its_own_weights_is_loaded_on_every_run(project):
     factory = "\n\ndef load():\n    model = Net()\n    load_model(model, 'weights.safetensors')\n    return model\n"
     project.edit("model.py", "\n\ndef sample", f"\n\nfrom safetensors.torch import load_model{factory}\n\ndef sample")

@@ -39,7 +39,7 @@ def crash_at_each_write(project, tmp_path, restored, stride=1):
         assert not list((project / "out").rglob("*.partial"))
 
 
-@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_bundle_is_whole_wherever_publishing_is_cut_short(project, tmp_path, stride):
     project.write_weights(head=1)
     writes = crash_at_each_write(project, tmp_path, ["out"], stride)

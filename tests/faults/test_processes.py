@@ -15,6 +15,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_segfault_in_the_second_build_keeps_the_first_and_status_tells(project):
     before = project.published()
     project.write_weights(encoder=1, head=1)

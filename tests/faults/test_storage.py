@@ -101,6 +101,7 @@ def test_the_users_own_file_is_never_overwritten(tmp_path, name):
     assert (project / "out" / name).read_text() == (project / "out/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_runs_on_one_cache_and_one_output_end_right_while_the_cache_is_pruned(project):
     project.write_weights(encoder=1, head=1)
     runs = [project.start(output=output) for output in ("out", "out", "other")]

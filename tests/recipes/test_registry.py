@@ -3,12 +3,14 @@
 import json
 import re
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.support import ROOT, Project
 
 
+@pytest.mark.slow
 def test_the_documented_recipe_builds_through_its_entry_point_and_sees_new_weights(tmp_path):
     project, site = Project(tmp_path), tmp_path / "site"
     (site / "acme-1.0.dist-info").mkdir(parents=True)

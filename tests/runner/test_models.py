@@ -31,6 +31,7 @@ def test_a_component_beyond_protobufs_two_gigabytes_builds_and_verifies(tmp_path
     project.run("cache", "prune", "--cache-dir", "cache").assert_ok()
 
 
+@pytest.mark.slow
 def test_the_tagger_example_builds_with_a_derived_axis_and_two_precisions(tmp_path):
     Project(tmp_path).build(config=ROOT / "configs/tagger/config.yaml").assert_ok()
     built = json.loads((tmp_path / "out/engines/manifest.json").read_text())["components"]

@@ -98,7 +98,8 @@ def test_a_fine_tuned_action_head_leaves_the_backbone_alone(copy):
     assert "verify" in result.steps("ran")
 
 
-@pytest.mark.parametrize("mode", ["action_head", pytest.param("dit_only", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["action_head", "dit_only"])
 def test_a_partial_mode_has_its_own_components_and_measured_counts(copy, mode):
     flags = ("--model-path", "demo", "--export-mode", mode, "--steps", "export,build,verify", "--output-dir", "out")
     result = build_trt_pipeline(*flags, *DEMO, cwd=copy).assert_ok()

@@ -81,6 +81,7 @@ def test_whisper_transcribes(tmp_path):
     assert_generates(with_cache(tmp_path, "whisper"), input_features=torch.randn(2, 8, 100), use_cache=True)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_shortens_its_mask_hands_it_to_the_decoder(tmp_path):
     exported = with_cache(families.save("moonshine", tmp_path, processed=True))
     mask = (torch.arange(6000) < torch.tensor([[6000], [2500]])).int()

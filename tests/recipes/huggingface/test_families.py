@@ -12,20 +12,8 @@ from tests.support import enginesmith
 
 TWO_PARTS = {"bart", "t5", "flan-t5", "whisper", "moonshine", "trocr"}
 #: The quick run builds each of these, or one close to it, in another test.
-SLOW = {
-    "distilbert",
-    "flan-t5",
-    "bart",
-    "clip",
-    "t5",
-    "whisper",
-    "bert",
-    "gpt2",
-    "resnet",
-    "mpnet",
-    "moonshine",
-    "choices",
-}
+SLOW = {"distilbert", "flan-t5", "bart", "clip", "t5", "whisper", "bert", "gpt2", "resnet", "mpnet"}
+SLOW |= {"moonshine", "choices", "detr", "bart-classifier"}
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def test_a_model_that_numbers_positions_in_its_own_way_is_not_restated(tmp_path)
     assert not families.subject_in(tmp_path).wiring
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_generates(tmp_path):
     exported = exported_from("t5", tmp_path)
     assert_generates(exported, input_ids=IDS, attention_mask=(IDS != 1).long())
