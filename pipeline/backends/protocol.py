@@ -43,7 +43,7 @@ class LoadOptions:
 
     #: Run a graph as it is written, without the optimizer's rewrites. This is how graphs are verified.
     literal: bool = False
-    #: Other engines run between this one's calls, so its threads must not keep the processor busy while they wait.
+    #: Other work runs between this engine's calls, so its threads must not keep the processor busy while they wait.
     takes_turns: bool = False
     cuda_graphs: bool = False
     #: The folder in which TensorRT-RTX keeps the kernels that it compiles, between starts.

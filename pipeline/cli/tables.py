@@ -9,6 +9,9 @@ from pipeline.contract.manifest import Manifest
 from pipeline.runner.progress import duration
 from pipeline.runner.report import Report, first_cause
 
+#: The most inputs that the example of a call spells out.
+_MOST_LISTED = 6
+
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -85,6 +88,9 @@ def _usage(report: Report) -> list[str]:
     assert report.manifest is not None and report.bundle is not None
     name, built = next(iter(report.manifest.components.items()))
     feed = ", ".join(f"{tensor.name!r}: ..." for tensor in built.inputs)
+    if len(built.inputs) > _MOST_LISTED:
+        feed = f"each: ... for each in bundle[{name!r}].inputs"
+    carried = "It carries its model's config: see `bundle.model()`, `bundle.processor()` and `enginesmith run`."
     return [
         "",
         f"To load it{', on such a GPU' * bool(report.manifest.target.gpus)}:",
@@ -92,6 +98,7 @@ def _usage(report: Report) -> list[str]:
         f"  with load_bundle({report.bundle!r}) as bundle:",
         f"      outputs = bundle[{name!r}].run({{{feed}}})",
         f"Its tensors and their ranges are in {Path(report.bundle).with_name('report.html')}.",
+        *[carried] * ("config.json" in report.manifest.files),
     ]
 
 

@@ -30,7 +30,8 @@ class Bundle(Mapping[str, LoadedComponent]):
         self._contents = contents
         self._model: Any = None
         self._components: dict[str, LoadedComponent] = {}
-        options = dataclasses.replace(options, takes_turns=len(files) > 1)
+        # Between the calls of a graph with a KV cache, PyTorch chooses the next token on threads of its own.
+        options = dataclasses.replace(options, takes_turns=len(files) > 1 or "axis_after" in contents.metadata)
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             for name, file in files.items():
