@@ -71,9 +71,11 @@ def open_session(component: str, model: onnx.ModelProto, spans: Mapping[str, Spa
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     lean = widened and (options.literal or sum(span.size for span in side_files) > _LARGE)
-    if lean:
-        # The default order runs every weight's cast first, and the arena would keep their memory.
+    if lean or options.literal:
+        # The default order casts and transposes every weight first.
         settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    if lean:
+        # The arena would keep the memory of the casts.
         settings.enable_mem_pattern = settings.enable_cpu_mem_arena = False
     try:
         return onnxruntime.InferenceSession(

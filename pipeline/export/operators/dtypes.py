@@ -60,6 +60,19 @@ def accumulate_in_fp32(model: ir.Model) -> None:
                 _compute_in(graph, node, _FP16, _FLOAT)
 
 
+@onnx_pass("CastLike")
+def name_cast_types(model: ir.Model) -> None:
+    """ONNX Runtime expands `CastLike` into nodes that come last, and before those it would copy every weight."""
+    nodes = [node for node in model.graph.all_nodes() if node.op_type == "CastLike"]
+    if any(like and like.dtype is None for node in nodes for like in node.inputs[1:]):
+        _infer_types(model)
+    for node in nodes:
+        if (like := node.inputs[1]) and like.dtype is not None:
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(like.dtype))
+            node.resize_inputs(1)
+    common.RemoveUnusedNodesPass()(model)
+
+
 def _leave_bare_product(graph: ir.Graph, gemm: ir.Node) -> None:
     """With a bias or a factor between the casts, TensorRT-RTX 1.7 makes a true fp32 product of twice the size."""
 

@@ -32,6 +32,16 @@ def fold_literals(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
 
 
+@onnx_pass("Transpose")
+def drop_idle_transposes(model: ir.Model) -> None:
+    """Indexing is translated with a `Transpose` that moves nothing. Run as written, it copies the whole table."""
+    for node in model.graph.all_nodes():
+        order = node.attributes.get_ints("perm") if node.op_type == "Transpose" else None
+        if order and [*order] == sorted(order) and node.inputs[0] and not node.outputs[0].is_graph_output():
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+    common.RemoveUnusedNodesPass()(model)
+
+
 def _fold(graph: ir.Graph) -> None:
     known: dict[ir.Value | None, Any] = {}
     for node in list(graph):
