@@ -88,10 +88,10 @@ def test_doctor_proves_what_it_can_without_a_gpu_and_says_what_it_left_out(tmp_p
     result = enginesmith("doctor", "--prove", env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}).assert_ok()
     rows = {cells[0]: cells[1:] for line in result.stdout.splitlines() if (cells := re.split(" {2,}", line))}
     assert [(name, cells[0]) for name, cells in rows.items()][3:] == [
+        *((f"onnxruntime: {stage}", "ok") for stage in ("build", "run", "time")),
         ("tensorrt", "left out"),
         ("tensorrt-rtx: build", "ok"),
         ("tensorrt-rtx: run, time, CUDA graphs", "left out"),
-        *((f"onnxruntime: {stage}", "ok") for stage in ("build", "run", "time")),
     ]
     assert rows["tensorrt-rtx: build"][1].startswith("7 components in bf16")
     assert re.fullmatch(r"a chunk takes [\d.]+ ms on the CPU; in PyTorch, [\d.]+ ms", rows["onnxruntime: time"][1])

@@ -61,5 +61,5 @@ def test_a_crash_in_such_a_process_is_not_blamed_on_the_step_that_waited_for_it(
     project = Project.create(tmp_path)
     crash = "os.abort() if torch.compiler.is_exporting() else x"
     (project / "layers.py").write_text(f"import os, torch\ntorch.cuda.init()\nactivation = lambda x: {crash}\n")
-    result = project.build("--steps", "export", "--jobs", "2", env=gpu).assert_fails(1, "export encoder", "SIGABRT")
+    result = project.build("--steps", "export", "--jobs", "2", env=gpu).assert_fails(1, "trace encoder", "SIGABRT")
     assert (list(result.steps("failed")), list(result.steps("ran"))) == (["export encoder"], ["export head"])
