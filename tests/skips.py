@@ -7,7 +7,7 @@ any other skip is a failure, unless the test needs a GPU.
 import pytest
 
 #: Only .venv-gr00t has these. timm is there because it needs torchvision.
-OF_LEROBOT = ("lerobot", "timm")
+OF_LEROBOT = ("lerobot", "timm", "torchvision")
 
 
 def pytest_addoption(parser):

@@ -8,10 +8,10 @@ from tests.recipes.huggingface.test_standalone import answer, picture
 from tests.support import enginesmith
 
 timm = pytest.importorskip("timm")
-pytestmark = pytest.mark.lerobot
+pytestmark = pytest.mark.torchvision
 
 
-@pytest.mark.parametrize("name", [pytest.param("test_resnet", marks=pytest.mark.quick), "test_vit"])
+@pytest.mark.parametrize("name", ["test_resnet", pytest.param("test_vit", marks=pytest.mark.slow)])
 def test_a_classifier_gives_timm_s_scores(tmp_path, name):
     model = timm.create_model(name, num_classes=3).eval()
     torch.nn.init.normal_(model.get_classifier().weight)
