@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -23,8 +25,12 @@ class HostCacheRunner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def zeros(self, shape: Shape, dtype: str) -> Array:
-        return np.zeros(shape, arrays.numpy_dtype(dtype))
+    def zeros(self, shape: Shape, dtype: str, within: Array | None = None) -> Array:
+        if within is None:
+            return np.zeros(shape, arrays.numpy_dtype(dtype))
+        tensor = within.reshape(-1)[: math.prod(shape)].reshape(shape)
+        tensor.fill(0)
+        return tensor
 
     def place(self, array: Array) -> Array:
         return np.array(array, order="C")
@@ -39,14 +45,13 @@ class HostCacheRunner:
     def copy_row(self, target: Array, row: int, source: Array, source_row: int) -> None:
         target[row] = source[source_row]
 
+    @contextlib.contextmanager
     def step(
-        self, inputs: Mapping[str, Array], held: Mapping[str, Array], targets: Mapping[str, Array], start: int
-    ) -> dict[str, Array]:
+        self, inputs: Mapping[str, Array], held: Mapping[str, Array], kept: Collection[str]
+    ) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
         outputs = {name: arrays.to_numpy(value) for name, value in self._engine.run({**inputs, **held}).items()}
-        for name, target in targets.items():
-            new = outputs.pop(name)
-            self.copy_tokens(target, new, start, new.shape[token_axis(new.shape)])
-        return outputs
+        new = {name: outputs.pop(name) for name in kept}
+        yield outputs, new
 
     def close(self) -> None:
         """Its arrays are their caches' own."""

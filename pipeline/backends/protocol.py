@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
@@ -65,8 +66,8 @@ class DeviceRunner(Protocol):
 class CacheRunner(Protocol[Held]):
     """Runs an engine on KV caches that stay in its memory. Their tensors have rows first, and an axis of tokens."""
 
-    def zeros(self, shape: Shape, dtype: str) -> Held:
-        """Return a new tensor."""
+    def zeros(self, shape: Shape, dtype: str, within: Held | None = None) -> Held:
+        """Return a new tensor. Given a tensor `within` that is no smaller, it takes the start of that one's memory."""
 
     def place(self, array: Array) -> Held:
         """Return a copy of an array."""
@@ -81,9 +82,12 @@ class CacheRunner(Protocol[Held]):
         """Write one row."""
 
     def step(
-        self, inputs: Mapping[str, Array], held: Mapping[str, Held], targets: Mapping[str, Held], start: int
-    ) -> dict[str, Array]:
-        """Run on `inputs` and `held`. Write the outputs in `targets` from the slot `start` on, and return the rest."""
+        self, inputs: Mapping[str, Array], held: Mapping[str, Held], kept: Collection[str]
+    ) -> AbstractContextManager[tuple[dict[str, Array], dict[str, Held]]]:
+        """Run on `inputs` and `held`. Give the outputs on the host, and apart from them those named in `kept`.
+
+        Those stay in its memory, and last only for the block, in which its other methods may be called.
+        """
 
     def close(self) -> None:
         """Free what it holds. The engine stays open."""

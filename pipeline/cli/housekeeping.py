@@ -42,7 +42,9 @@ def init(folder: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--prove", is_flag=True, help="Also build, run and time the demo with each backend. It takes minutes.")
+@click.option(
+    "--prove", is_flag=True, help="Also build, run and time three models with each backend. It takes minutes."
+)
 @cache_dir_option
 @terminal.reports
 def doctor(prove: bool, cache_dir: str | None, as_json: bool) -> None:

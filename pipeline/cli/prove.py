@@ -1,4 +1,4 @@
-"""`doctor --prove`: the demo is built, run and timed with each backend, through the commands that users run."""
+"""`doctor --prove`: models are built, run and timed with each backend, through the commands that users run."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from pipeline.config import Config
 from pipeline.errors import InputError
 from pipeline.export import installation
 
+_TIMED_MODELS = "pipeline.cli.timed_models"
 _SOFTWARE = ("enginesmith", "enginesmith-runtime", "torch", "onnx", "onnxscript", "python")
 
 
@@ -71,6 +72,7 @@ def _trials(backend: Backend, folder: Path) -> Iterator[Trial]:
     name = backend.target.backend
     reason = backend.why_cannot_run()
     stages = {"build": _build, "run": _run, "time": _time} | ({"CUDA graphs": _graphs} if backend.target.gpus else {})
+    stages |= {"ResNet": _resnet, "generation": _generation}
     for stage, action in stages.items():
         if reason and stage != "build":
             yield Trial(f"{name}: {', '.join(list(stages)[1:])}", "left out", reason)
@@ -100,13 +102,40 @@ def _run(backend: Backend, folder: Path) -> str:
 
 
 def _time(backend: Backend, folder: Path) -> str:
-    arguments = (*_build_arguments(backend), "--steps", "all", "--set", "benchmark.compile=false")
-    latencies = _enginesmith(folder, *arguments)["benchmark"]
+    return f"a chunk takes {_beside_pytorch(folder, _build_arguments(backend))}"
+
+
+def _resnet(backend: Backend, folder: Path) -> str:
+    return f"ResNet-18 takes {_beside_pytorch(folder, _saved_to_build('resnet', backend, folder))}"
+
+
+def _generation(backend: Backend, folder: Path) -> str:
+    _enginesmith(folder, *_saved_to_build("decoder", backend, folder), "--kv-cache")
+    device = "cuda" if backend.target.gpus else "cpu"
+    speeds = _python(folder, _TIMED_MODELS, "generate", f"decoder-{backend.target.backend}", device)
+    engine = speeds["engine"]
+    eager = speeds["eager"]
+    return (
+        f"the first token takes {engine['first_token_ms']:.1f} ms, then {engine['tokens_per_second']:.0f} come a "
+        f"second; in PyTorch, {eager['first_token_ms']:.1f} ms and {eager['tokens_per_second']:.0f}"
+    )
+
+
+def _saved_to_build(model: str, backend: Backend, folder: Path) -> list[str]:
+    """Save one of the timed models, and return the arguments that build it."""
+    _python(folder, _TIMED_MODELS, "save", model)
+    name = backend.target.backend
+    arguments = ["build", "--model", f"./{model}", "--backend", name, "-o", f"{model}-{name}", "--cache-dir", "cache"]
+    return [*arguments, "--precision", "fp16" if backend.target.gpus else "fp32"]
+
+
+def _beside_pytorch(folder: Path, build: Sequence[str]) -> str:
+    latencies = _enginesmith(folder, *build, "--steps", "all", "--set", "benchmark.compile=false")["benchmark"]
     engine, eager = (latencies["whole_model"][kind] for kind in ("engine", "eager"))
     if reason := engine.get("reason") or eager.get("reason"):
         raise _Failed(reason, 1)
     device = latencies["device"]
-    return f"a chunk takes {engine['median_ms']:.1f} ms on {device}; in PyTorch, {eager['median_ms']:.1f} ms"
+    return f"{engine['median_ms']:.1f} ms on {device}; in PyTorch, {eager['median_ms']:.1f} ms"
 
 
 def _graphs(backend: Backend, folder: Path) -> str:
@@ -130,8 +159,12 @@ def _build_arguments(backend: Backend) -> list[str]:
 
 
 def _enginesmith(folder: Path, *arguments: str) -> dict[str, Any]:
+    return _python(folder, "pipeline", *arguments, "--json", "--log-level", "info")
+
+
+def _python(folder: Path, module: str, *arguments: str) -> dict[str, Any]:
     """In a process of its own: a crash in a driver is a finding, and two TensorRTs do not share a process."""
-    command = [sys.executable, "-m", "pipeline", *arguments, "--json", "--log-level", "info"]
+    command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if given_up := re.search(r"\S+ runs without a CUDA graph.*", done.stderr):
         raise _Failed(given_up[0], 1)
@@ -141,7 +174,7 @@ def _enginesmith(folder: Path, *arguments: str) -> dict[str, Any]:
         return json.loads(done.stdout)
     # The folder will be gone, so what would help with a report is shown now.
     logs = [path.read_text(errors="replace") for path in folder.glob("*/pipeline.log")]
-    log.record(logging.WARNING, f"`enginesmith {' '.join(arguments)}` failed. Its last lines:")
+    log.record(logging.WARNING, f"`python -m {module} {' '.join(arguments)}` failed. Its last lines:")
     for line in "".join([*logs, done.stderr]).splitlines()[-40:]:
         log.record(logging.ERROR, line)
     try:

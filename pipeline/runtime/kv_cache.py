@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,8 +25,14 @@ _LEAST_SLOTS = 128
 #: The inputs that have a column for each new token.
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
-#: The tensors of as many rows as the engine takes at once.
-_Piece = dict[str, Shaped]
+
+@dataclass(frozen=True)
+class _Piece:
+    """As many rows as the engine takes at once."""
+
+    tensors: dict[str, Shaped]
+    #: For a tensor that grows: memory for its greatest size, in which it lies at every size.
+    reserved: dict[str, Shaped] = field(default_factory=dict)
 
 
 class KvCache:
@@ -63,7 +70,7 @@ class KvCache:
         for rows in self._groups:
             piece = {name: array[rows] for name, array in held.items()}
             self._check({name: array.shape for name, array in piece.items()})
-            self._pieces.append({name: self._runner.place(array) for name, array in piece.items()})
+            self._pieces.append(_Piece({name: self._runner.place(array) for name, array in piece.items()}))
 
     @property
     def length(self) -> int:
@@ -71,7 +78,7 @@ class KvCache:
 
     def tokens_in(self, name: str) -> int:
         """How many tokens it holds for an input. Those of a cross-attention are the encoder's."""
-        return self._pieces[0][name].shape[2] if name.startswith(CROSS) else self.length
+        return self._pieces[0].tensors[name].shape[2] if name.startswith(CROSS) else self.length
 
     def extend(self, inputs: Mapping[str, Array], logits_at: Array) -> Array:
         """Take in new tokens. If this raises, the cache is as it was.
@@ -109,19 +116,19 @@ class KvCache:
         pieces = []
         for rows in groups:
             piece = {}
-            for name, old in self._pieces[0].items():
+            for name, old in self._pieces[0].tensors.items():
                 piece[name] = self._runner.zeros((len(rows), *old.shape[1:]), arrays.dtype_name(old))
                 for place, row in enumerate(rows):
                     index, source_row = divmod(parents[row] % len(self.mask), len(self._groups[0]))
-                    self._runner.copy_row(piece[name], place, self._pieces[index][name], source_row)
-            pieces.append(piece)
+                    self._runner.copy_row(piece[name], place, self._pieces[index].tensors[name], source_row)
+            pieces.append(_Piece(piece))
         self.mask = mask
         self._groups = groups
         self._pieces = pieces
 
     def read(self, name: str) -> torch.Tensor:
         """For a caller with torch: a copy on the host of what it holds for an input, without the free slots."""
-        parts = [self._runner.fetch(piece[name]) for piece in self._pieces]
+        parts = [self._runner.fetch(piece.tensors[name]) for piece in self._pieces]
         if not name.startswith(CROSS):
             parts = [part[:, :, : self.length] for part in parts]
         return arrays.to_tensor(np.concatenate(parts)[: len(self.mask)])
@@ -129,7 +136,8 @@ class KvCache:
     def _undo_failure(self) -> None:
         """Drop what a failed call wrote. It may also have grown some pieces and not the others."""
         if self._is_soiled:
-            self._pieces = [self._copied(piece, self.length, self.length) for piece in self._pieces]
+            for piece in self._pieces:
+                self._lay_out(piece, self.length, self.length)
             self._is_soiled = False
 
     def _extend_piece(self, index: int, inputs: Mapping[str, Array], logits_at: Array) -> Array:
@@ -149,20 +157,23 @@ class KvCache:
     def _step(self, index: int, inputs: Mapping[str, Array], length: int, logits_at: Array) -> Array:
         """One call of the engine, on a piece that holds `length` tokens."""
         rows, count = inputs["input_ids"].shape
-        read = self._with_slots(self._pieces[index], self._slots_for(length, count), length)
-        written = self._with_slots(read, self._slots_for(length + count, 1), length)
+        piece = self._pieces[index]
+        self._resize(piece, self._slots_for(length, count), length)
         feed = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
         if PAST_LENGTH in self.component._tensors:
             feed[PAST_LENGTH] = np.full(rows, length, np.int64)
         if LOGITS_AT in self.component._tensors:
             # An engine gives the logits of one token at least.
             feed[LOGITS_AT] = np.tile(logits_at if len(logits_at) else np.array([count - 1], np.int64), (rows, 1))
-        self._check({name: tensor.shape for name, tensor in {**feed, **read}.items()})
-        targets = {NEW + name.removeprefix(PAST): written[name] for name in self._growing if name != PAST_MASK}
-        outputs = self._runner.step(feed, read, targets, length)
-        self._runner.copy_tokens(written[PAST_MASK], self._runner.place(feed["attention_mask"]), length, count)
+        self._check({name: tensor.shape for name, tensor in {**feed, **piece.tensors}.items()})
+        continued = {NEW + name.removeprefix(PAST): name for name in self._growing if name != PAST_MASK}
+        with self._runner.step(feed, piece.tensors, continued.keys()) as (outputs, new):
+            self._resize(piece, self._slots_for(length + count, 1), length)
+            # Their place moves with each token, so no CUDA graph holds these copies.
+            for output, name in continued.items():
+                self._runner.copy_tokens(piece.tensors[name], new[output], length, count)
+        self._runner.copy_tokens(piece.tensors[PAST_MASK], self._runner.place(feed["attention_mask"]), length, count)
         values.check_outputs(self._spec, self.component._checks.watched, feed, outputs)
-        self._pieces[index] = written
         return outputs["logits"][:, : len(logits_at)] if LOGITS_AT in feed else outputs["logits"][:, logits_at]
 
     def _slots_for(self, length: int, coming: int) -> int:
@@ -171,16 +182,25 @@ class KvCache:
             return length
         return max(length, min(max(_LEAST_SLOTS, 1 << (length - 1).bit_length()), self._most_tokens - coming))
 
-    def _with_slots(self, piece: _Piece, slots: int, length: int) -> _Piece:
-        return piece if piece[PAST_MASK].shape[1] == slots else self._copied(piece, slots, length)
+    def _resize(self, piece: _Piece, slots: int, length: int) -> None:
+        if piece.tensors[PAST_MASK].shape[1] != slots:
+            self._lay_out(piece, slots, length)
 
-    def _copied(self, piece: _Piece, slots: int, length: int) -> _Piece:
-        """Free slots hold zeros: a mask does not hide NaN."""
-        copy = dict(piece)
+    def _lay_out(self, piece: _Piece, slots: int, length: int) -> None:
+        """Keep the first `length` tokens. Free slots hold zeros: a mask does not hide NaN."""
         for name in self._growing:
-            copy[name] = self._runner.zeros(_with_tokens(piece[name].shape, slots), arrays.dtype_name(piece[name]))
-            self._runner.copy_tokens(copy[name], piece[name], 0, length)
-        return copy
+            shape = piece.tensors[name].shape
+            dtype = arrays.dtype_name(piece.tensors[name])
+            greatest = _with_tokens(shape, self._most_tokens)
+            if name not in piece.reserved:
+                piece.reserved[name] = self._runner.zeros(greatest, dtype)
+            # The tokens step aside, one tensor at a time. So an interruption at any point loses none of them.
+            self._move(piece, name, self._runner.zeros(greatest, dtype), length)
+            self._move(piece, name, self._runner.zeros(_with_tokens(shape, slots), dtype, piece.reserved[name]), length)
+
+    def _move(self, piece: _Piece, name: str, target: Shaped, length: int) -> None:
+        self._runner.copy_tokens(target, piece.tensors[name], 0, length)
+        piece.tensors[name] = target
 
     def _as_inputs(self, contents: Mapping[str, Tensor]) -> dict[str, Array]:
         cast = {}
@@ -215,7 +235,7 @@ class KvCache:
     def _assert_fit(self, inputs: Mapping[str, Array]) -> None:
         """Before the first chunk, and with the number of tokens in place of the number of slots."""
         tensors = self.component._tensors
-        takes = [name for name in tensors if name not in (*self._pieces[0], PAST_LENGTH, LOGITS_AT)]
+        takes = [name for name in tensors if name not in (*self._pieces[0].tensors, PAST_LENGTH, LOGITS_AT)]
         if inputs.keys() != set(takes):
             raise InputError(f"{self._spec.name} takes {', '.join(takes)}, but was given {', '.join(inputs)}.")
         rows = len(self._groups[0])

@@ -88,13 +88,17 @@ def test_doctor_proves_what_it_can_without_a_gpu_and_says_what_it_left_out(tmp_p
     result = enginesmith("doctor", "--prove", env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}).assert_ok()
     rows = {cells[0]: cells[1:] for line in result.stdout.splitlines() if (cells := re.split(" {2,}", line))}
     assert [(name, cells[0]) for name, cells in rows.items()][3:] == [
-        *((f"onnxruntime: {stage}", "ok") for stage in ("build", "run", "time")),
+        *((f"onnxruntime: {stage}", "ok") for stage in ("build", "run", "time", "ResNet", "generation")),
         ("tensorrt", "left out"),
         ("tensorrt-rtx: build", "ok"),
-        ("tensorrt-rtx: run, time, CUDA graphs", "left out"),
+        ("tensorrt-rtx: run, time, CUDA graphs, ResNet, generation", "left out"),
     ]
     assert rows["tensorrt-rtx: build"][1].startswith("7 components in bf16")
     assert re.fullmatch(r"a chunk takes [\d.]+ ms on the CPU; in PyTorch, [\d.]+ ms", rows["onnxruntime: time"][1])
+    assert re.fullmatch(r"ResNet-18 takes [\d.]+ ms on the CPU; in PyTorch, [\d.]+ ms", rows["onnxruntime: ResNet"][1])
+    assert re.fullmatch(
+        r"the first token .* a second; in PyTorch, [\d.]+ ms and \d+", rows["onnxruntime: generation"][1]
+    )
     assert not list(tmp_path.glob("enginesmith-*"))
 
 

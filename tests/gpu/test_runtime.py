@@ -169,7 +169,8 @@ def test_doctor_proves_the_gpu(tmp_path, backend):
     proof = {
         each["name"]: each["status"] for each in Project(tmp_path).run("doctor", "--prove", "--json").json["proof"]
     }
-    assert [proof[f"{backend}: {stage}"] for stage in ("build", "run", "time", "CUDA graphs")] == ["ok"] * 4
+    stages = ("build", "run", "time", "CUDA graphs", "ResNet", "generation")
+    assert [proof[f"{backend}: {stage}"] for stage in stages] == ["ok"] * 6
 
 
 @pytest.mark.parametrize("backend", REAL)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from pipeline.backends.arrays import Array
 from pipeline.backends.device.memory import DeviceArray
@@ -15,9 +17,11 @@ from pipeline.contract.tensors import Shape
 class GpuCacheRunner(GpuRunner):
     """A `CacheRunner`. All its work is on one stream, so only a result for the host is waited for."""
 
-    def zeros(self, shape: Shape, dtype: str) -> DeviceArray:
+    def zeros(self, shape: Shape, dtype: str, within: DeviceArray | None = None) -> DeviceArray:
         with self._turn():
-            tensor = self._state_pool.empty(shape, dtype)
+            tensor = (
+                self._state_pool.empty(shape, dtype) if within is None else dataclasses.replace(within, shape=shape)
+            )
             if tensor.nbytes:
                 self._stream.zero(tensor)
             return tensor
@@ -31,37 +35,27 @@ class GpuCacheRunner(GpuRunner):
             return self._stream.fetch({"tensor": tensor})["tensor"]
 
     def copy_tokens(self, target: DeviceArray, source: DeviceArray, start: int, count: int) -> None:
-        with self._turn():
-            self._copy_tokens(target, source, start, count)
-
-    def copy_row(self, target: DeviceArray, row: int, source: DeviceArray, source_row: int) -> None:
-        with self._turn():
-            self._stream.fill(_row_of(target, row), _row_of(source, source_row))
-
-    def step(
-        self,
-        inputs: Mapping[str, Array],
-        held: Mapping[str, DeviceArray],
-        targets: Mapping[str, DeviceArray],
-        start: int,
-    ) -> dict[str, Array]:
-        with self._turn():
-            results = self._outputs_in(self._enqueue({**inputs, **held}, in_place=held.keys()))
-            outputs = self._stream.fetch({name: result for name, result in results.items() if name not in targets})
-            self._end_run()
-            # Their place moves with each token, so no CUDA graph holds them. They run while the host chooses a token.
-            for name, target in targets.items():
-                new = results[name]
-                self._copy_tokens(target, new, start, new.shape[token_axis(new.shape)])
-        return outputs
-
-    def _copy_tokens(self, target: DeviceArray, source: DeviceArray, start: int, count: int) -> None:
         if not count:
             return
         axis = token_axis(target.shape)
         lines = math.prod(target.shape[:axis])
         token_bytes = target.nbytes // lines // target.shape[axis]
-        self._stream.copy_lines(target, source, lines, start * token_bytes, count * token_bytes)
+        with self._turn():
+            self._stream.copy_lines(target, source, lines, start * token_bytes, count * token_bytes)
+
+    def copy_row(self, target: DeviceArray, row: int, source: DeviceArray, source_row: int) -> None:
+        with self._turn():
+            self._stream.fill(_row_of(target, row), _row_of(source, source_row))
+
+    @contextlib.contextmanager
+    def step(
+        self, inputs: Mapping[str, Array], held: Mapping[str, DeviceArray], kept: Collection[str]
+    ) -> Iterator[tuple[dict[str, Array], dict[str, DeviceArray]]]:
+        with self._turn():
+            results = self._outputs_in(self._enqueue({**inputs, **held}, in_place=held.keys()))
+            outputs = self._stream.fetch({name: result for name, result in results.items() if name not in kept})
+            self._end_run()
+            yield outputs, {name: results[name] for name in kept}
 
 
 def _row_of(tensor: DeviceArray, row: int) -> DeviceArray:

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 
 from pipeline import InputError, load_bundle
+from pipeline.backends.device.memory import ALIGNMENT, Pool
 from pipeline.backends.onnxruntime.cache_products import read_cache_in_place
 from pipeline.backends.tensorrt import targets
 from pipeline.recipes.huggingface.export import kv_cache_parts
@@ -158,6 +159,28 @@ def test_only_the_token_and_its_logits_pass_between_host_and_device(machine, lla
     for_a_token = 5 * 8 + 4 * DECODER["vocab_size"]
     assert set(np.diff(moved)) == {for_a_token}
     assert (machine.bytes_moved - between) - (between - before) == 20 * for_a_token
+
+
+def test_a_cache_takes_the_memory_of_its_greatest_size_and_one_tensor_more(machine, llama, monkeypatch):
+    """Prompts in chunks near the greatest length change the size most often."""
+    pools = []
+    empty = Pool.empty
+
+    def note(pool, shape, dtype):
+        pools.append(pool)
+        return empty(pool, shape, dtype)
+
+    with load_bundle(llama[0], cuda_graphs=True) as loaded:
+        monkeypatch.setattr(Pool, "empty", note)
+        for prompt in (3, 46):
+            loaded.model().generate(IDS.reshape(1, -1)[:, :prompt], max_new_tokens=49 - prompt, do_sample=False)
+        # The first request is for the empty cache.
+        taken = sum(machine.blocks[address][0] for address in pools[0]._addresses)
+    width = DECODER["hidden_size"] // DECODER["num_attention_heads"]
+    tensor = 4 * DECODER["num_key_value_heads"] * DECODER["max_position_embeddings"] * width
+    full = 2 * DECODER["num_hidden_layers"] * tensor
+    # Masks and empty tensors take a few of the smallest blocks.
+    assert full <= taken <= full + tensor + 12 * ALIGNMENT
 
 
 def test_steps_run_in_their_own_profile_and_replay_as_a_cuda_graph(machine, llama, monkeypatch):
