@@ -45,6 +45,7 @@ def _announce(context: click.Context) -> None:
 @click.option("--precision", metavar="NAME", help="fp32, tf32, fp16 or bf16. Default: the recipe's.")
 @click.option("--batch-size", metavar="N|MIN,OPT,MAX", help="One batch size, or a range such as 1,8,32. Default: 1.")
 @click.option("--kv-cache", is_flag=True, help="For a model that generates: keep keys and values between tokens.")
+@click.option("--end-to-end", is_flag=True, help="Take a photo and give the answer, with the checkpoint's own steps.")
 @click.option("--data", metavar="PATH", help="Your own examples: a file, a folder or FILE.py:FUNCTION.")
 @click.option("--quantize", metavar="FORMAT", help="int8, int8-weights, fp8, int4 or nvfp4. It needs --data.")
 @click.option("--min-quality", metavar="X", help="The least quality on --data, where 1 is the fp32 model.")

@@ -84,6 +84,11 @@ def load_data_config(path: str, settings: Iterable[str]) -> DataConfig:
     return config.data
 
 
+def _resolve_function(text: str, root: Path) -> str:
+    place, _, function = text.rpartition(":")
+    return f"{_absolute(root, place)}:{function}" if place.lower().endswith(".py") else text
+
+
 def _resolve_data(text: str, root: Path) -> str:
     """The value of `data` with its path absolute: a file, a folder, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     path, (place, _, function) = _absolute(root, text.strip()), (part.strip() for part in text.rpartition(":"))
@@ -151,12 +156,13 @@ def _resolve_paths(data: dict[str, Any], root: Path) -> None:
             continue
         text = text.strip()
         if (section, key) in _CODE_KEYS:
-            place, _, function = text.rpartition(":")
-            if place.lower().endswith(".py"):
-                text = f"{_absolute(root, place)}:{function}"
+            text = _resolve_function(text, root)
         elif (section, key) in file_keys or not _is_hub_id(root, text):
             text = str(_absolute(root, text))
         data[section][key] = text
+    for key in ("preprocess", "postprocess"):
+        if isinstance(data.get(key), str):
+            data[key] = _resolve_function(data[key].strip(), root)
     if isinstance(data.get("data"), str):
         data["data"] = {"path": data["data"]}
     text = data["data"].get("path") if isinstance(data.get("data"), dict) else None

@@ -28,6 +28,8 @@ from pipeline.errors import InputError
 _Section = TypeVar("_Section", bound=PluginSection)
 
 MAX_VARIANTS = 256
+#: The axes of the photo that an end-to-end program takes. They are none of the model's.
+IMAGE_AXES = ("image_height", "image_width")
 #: Data-centre GPUs under the names that Ray gives them.
 GPU_ARCHITECTURES = {
     "T4": "sm75",
@@ -359,6 +361,11 @@ class Config(Section):
     #: One size, or the least, the usual and the greatest.
     batch_size: Annotated[list[Count], Listed, AfterValidator(_batch)] | None = None
     kv_cache: bool = False
+    #: Whether the program starts at a photo and ends at the answer, with the checkpoint's own steps.
+    end_to_end: bool = False
+    #: The user's own steps before and after the model: functions, as `model.factory` names one.
+    preprocess: Text | None = None
+    postprocess: Text | None = None
     #: By component, with `default` for the rest.
     precision: dict[str, Precision] = {}
     backend: BackendName = "auto"
@@ -381,6 +388,22 @@ class Config(Section):
     def batch(self) -> AxisRange:
         least, usual, most = ((self.batch_size or [1]) * 3)[:3]
         return AxisRange(least, usual, most)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it asks for steps before or after the model, so that a build with no program fails."""
+        return bool(self.end_to_end or self.preprocess or self.postprocess)
+
+    @property
+    def image_axes(self) -> dict[str, AxisConfig]:
+        """Those of `axes` that are the photo's, where the program takes one."""
+        names = IMAGE_AXES if self.end_to_end or self.preprocess else ()
+        return {name: axis for name, axis in self.axes.items() if name in names}
+
+    @property
+    def model_axes(self) -> dict[str, AxisConfig]:
+        """The rest of `axes`."""
+        return {name: axis for name, axis in self.axes.items() if name not in self.image_axes}
 
     @property
     def formats(self) -> set[str]:
@@ -429,7 +452,16 @@ class Config(Section):
             raise ValueError("cannot go with data, whose examples are no streams; leave out data and quantize")
         if state.is_declared and info.data.get("transforms"):
             raise ValueError("cannot go with transforms, since a stream is compared with the untouched model")
+        if state.is_declared and any(map(info.data.get, ("end_to_end", "preprocess", "postprocess"))):
+            raise ValueError("cannot go with end_to_end, preprocess or postprocess; put those steps into the model")
         return state
+
+    @field_validator("end_to_end", "preprocess", "postprocess")
+    @classmethod
+    def _in_a_program(cls, value: object, info: ValidationInfo) -> object:
+        if value and info.data.get("kv_cache"):
+            raise ValueError("cannot go with kv_cache, since a model that generates has no program")
+        return value
 
     @field_validator("axes")
     @classmethod

@@ -66,6 +66,7 @@ class Program:
         tensors_file: The safetensors file of the constants.
         samples: The file of the whole model's reference samples.
         axes: Those of its inputs and its graphs that the rest of the metadata lacks.
+        is_required: Whether the config asked for steps around the model, so that no bundle may lack it.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -78,6 +79,7 @@ class Program:
     tensors_file: str | None = None
     samples: str | None = None
     axes: Mapping[str, AxisRange] = field(default_factory=dict)
+    is_required: bool = False
 
     @property
     def data_files(self) -> list[str]:
@@ -98,6 +100,7 @@ class Program:
             "constants": [tensor.to_json() for tensor in self.constants],
             "tensors_file": self.tensors_file,
             "samples": self.samples,
+            "required": self.is_required,
             "axes": {name: [axis.min, axis.opt, axis.max, axis.step] for name, axis in self.axes.items()},
         }
         return {
@@ -126,6 +129,7 @@ class Program:
             tensors_file=assert_plain_name(data["tensors_file"]) if "tensors_file" in data else None,
             samples=assert_plain_name(data["samples"]) if "samples" in data else None,
             axes=read_program_axes(data),
+            is_required=data.get("required") is True,
         )
 
 

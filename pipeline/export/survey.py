@@ -62,7 +62,7 @@ def survey(
             "batch_size is a range, but this model's engines take one batch size.",
             "Give one size, or list several under matrix.batch_size for a bundle of each.",
         )
-    ranges, recordings = record_range(subject, config.axes, config.batch, config.seed)
+    ranges, recordings = record_range(subject, config.model_axes, config.batch, config.seed)
     _assert_sizes_are_used(subject, config, recordings)
     table = AxisTable(ranges, recordings)
     signatures = {
@@ -204,7 +204,7 @@ def _assert_sizes_are_used(subject: Subject, config: Config, recordings: Sequenc
         calls = (call for made in recording.calls.values() for call in made)
         return [shapes_of(recording.inputs), *(shapes_of(call.inputs) for call in calls)]
 
-    for name in config.axes:
+    for name in config.model_axes:
         pairs = [
             (one, other)
             for one, other in itertools.combinations(recordings, 2)

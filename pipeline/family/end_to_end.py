@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pipeline.contract.profiles import AxisRange
     from pipeline.wiring.calls import Call
+
+#: The input of a program that starts at a photo: uint8, RGB, `[batch, height, width, 3]`.
+IMAGE = "image"
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,8 @@ class EndToEnd:
     """A call that is wider than the model's, such as from a robot's raw observation to its actions."""
 
     #: `sample(batch_size, **axes)` gives its inputs. The bundle stores them, so they must be made up.
-    sample: Callable[..., Mapping[str, Any]]
+    #: `None` if it takes the model's own inputs, with the model's axes.
+    sample: Callable[..., Mapping[str, Any]] | None
     #: `run(inputs, calls)` is traced, under the model's wiring. `calls` has each component's stand-in, by its name.
     run: Callable[[Mapping[str, Any], Mapping[str, Call]], Any]
     #: `reference(inputs)` gives what the program must give, under the same names. It is not traced, and not wired.
@@ -25,3 +31,23 @@ class EndToEnd:
     axes: Mapping[str, AxisRange | None] = field(default_factory=dict)
     #: The inputs that a caller may leave out, each with the distribution to draw it from: `normal` or `uniform`.
     noise: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The steps from `IMAGE` to a model's keyword inputs."""
+
+    #: `run(image)` is traced.
+    run: Callable[[Tensor], Mapping[str, Any]]
+    #: `reference(image)` gives what that must give. It is not traced.
+    reference: Callable[[Tensor], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Postprocessing:
+    """The steps from what a model returns to a program's outputs."""
+
+    #: `run(output, image)` is traced. `image` is `None` where the program takes the model's own inputs.
+    run: Callable[[Any, Tensor | None], Any]
+    #: `reference(output, image)` gives what that must give, under the same names. It is not traced.
+    reference: Callable[[Any, Tensor | None], Any]

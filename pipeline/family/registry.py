@@ -29,6 +29,8 @@ def locate(config: Config, root: Path) -> Source:
         plugins.find("recipe", model.recipe)
     for key, reference in (("factory", model.factory), ("sample", model.sample)):
         assert_reference(f"model.{key}", reference)
+    assert_reference("preprocess", config.preprocess)
+    assert_reference("postprocess", config.postprocess)
     installed = dict(families())
     suffix = Path(model.path).suffix.lower() if model.path and not Path(model.path).is_dir() else None
     claims = [name for name, family in installed.items() if model.path in family.models or suffix in family.suffixes]
@@ -51,6 +53,8 @@ def locate(config: Config, root: Path) -> Source:
             )
     kept = {key: getattr(config, key) for key in ("model", "components", "axes", "kv_cache", "seed")}
     kept |= {name: sections[name]} if name in sections else {}
+    if config.has_steps:
+        kept |= {key: getattr(config, key) for key in ("end_to_end", "preprocess", "postprocess")}
     kept |= {"state": config.state} if config.state.is_declared else {}
     source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
     entry = plugins.find("recipe", name)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pipeline.contract.components import ComponentSpec
     from pipeline.contract.profiles import AxisRange
     from pipeline.contract.program import NoProgram
-    from pipeline.family.end_to_end import EndToEnd
+    from pipeline.family.end_to_end import EndToEnd, Postprocessing, Preprocessing
     from pipeline.family.recording import Recording
 
 
@@ -125,6 +125,9 @@ class Subject:
     readings: Mapping[str, Reading] = field(default_factory=dict)
     #: Not public. What `bundle.run` runs, where that is not the model's own call; or why it can run nothing.
     program: EndToEnd | NoProgram | None = None
+    #: Not public. For `end_to_end`: the steps around the model, of which loading makes its `program`.
+    preprocessing: Preprocessing | None = None
+    postprocessing: Postprocessing | None = None
 
     def __post_init__(self) -> None:
         if bool(self.parts) != ("kind" in self.wiring):

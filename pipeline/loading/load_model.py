@@ -21,6 +21,7 @@ from pipeline.family.installed import family_named
 from pipeline.family.source import Source
 from pipeline.family.subject import Part, Subject
 from pipeline.loading import imported_files
+from pipeline.loading.end_to_end import with_steps
 from pipeline.wiring.calls import without_kv_cache
 from pipeline.wiring.wrappers import submodule, unwrapped, without_wrappers
 
@@ -92,6 +93,8 @@ def made_ready(subject: Subject, source: Source) -> Iterator[Subject]:
             subject = dataclasses.replace(reference.in_one_precision(subject), has_users_sample=True)
         if source.config.state.is_declared:
             subject = with_explicit_state(subject, source.config.state)
+        if source.config.has_steps:
+            subject = with_steps(subject, source)
         yield subject
 
 

@@ -20,9 +20,9 @@ from pipeline.family.subject import Axis
 
 
 def resolve(key: str, reference: str) -> Callable[..., Any]:
-    """`key` is the config's, in its section `model` unless it names another."""
+    """`key` is the config's. `factory` and `sample` lie in its section `model`."""
     place, _, name = (part.strip() for part in reference.rpartition(":"))
-    key = key if "." in key else f"model.{key}"
+    key = f"model.{key}" if key in ("factory", "sample") else key
     try:
         module = module_at(place)
     except (Exception, SystemExit) as error:
@@ -57,7 +57,7 @@ def call_factory(reference: str, *args: object, **kwargs: object) -> Any:
 
 def axes_of_sample(sample: Callable[..., object], source: Source) -> dict[str, Axis]:
     """The config's axes, held against what a user's sample function takes."""
-    written = source.config.axes
+    written = source.config.model_axes
     parameters = list(inspect.signature(sample).parameters.values())[1:]
     variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
     named = {parameter.name: parameter for parameter in parameters if parameter.kind not in variadic}

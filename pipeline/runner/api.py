@@ -35,6 +35,7 @@ def build(
     precision: str | Mapping[str, str] | None = None,
     batch_size: int | str | Sequence[int] | None = None,
     kv_cache: bool = False,
+    end_to_end: bool = False,
     data: StrPath | None = None,
     quantize: str | Mapping[str, str] | None = None,
     min_quality: float | None = None,
@@ -64,6 +65,7 @@ def build(
         precision: `fp32`, `tf32`, `fp16` or `bf16`, or one of those for each component and for `default`.
         batch_size: One size, or the least, the usual and the greatest.
         kv_cache: For a model that generates: keep keys and values between tokens.
+        end_to_end: Have the program take a photo and give the answer, with the checkpoint's own steps.
         data: Your own examples: a file, a folder or `FILE.py:FUNCTION`.
         quantize: A format such as `int8`, or one for each component and for `default`. It needs `data`.
         min_quality: The least quality on `data`, where 1 is the fp32 model.
@@ -104,6 +106,7 @@ def build(
         "precision": precision,
         "batch_size": list(batch_size) if isinstance(batch_size, tuple) else batch_size,
         "kv_cache": kv_cache or None,
+        "end_to_end": end_to_end or None,
         "data": data if data is None else os.fspath(data),
         "quantize": quantize,
         "quality.min": min_quality,

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pipeline.family.subject import Subject
     from pipeline.loading.load_model import Loaded
 
-#: The label of the files that hold `model.factory` and `model.sample`.
+#: The label of the files that hold `model.factory`, `model.sample`, `preprocess` and `postprocess`.
 CODE = "model code"
 _INPUTS = "model inputs"
 
@@ -85,6 +85,7 @@ class Model:
             mode="json", exclude_unset=True, exclude={"model": {"path", "weights", "revision", "inputs"}}
         )
         settings["model"] |= {key: Path(settings["model"].get(key) or "").name for key in ("factory", "sample")}
+        settings |= {key: Path(settings[key]).name for key in ("preprocess", "postprocess") if settings.get(key)}
         return {
             **{label: self.named_digests(label) for label in self.files},
             "model settings": [source.recipe, settings],
@@ -109,7 +110,7 @@ def find_model(config: Config, root: Path, digests: Digests, *, on_cluster: bool
     installation.assert_installed("loading a model")
     evaluation_data = find_evaluation_data(config, digests)
     source = registry.locate(config, root)
-    references = filter(None, (source.model.factory, source.model.sample))
+    references = filter(None, (source.model.factory, source.model.sample, config.preprocess, config.postprocess))
     places = [Path(reference.rpartition(":")[0]) for reference in references]
     try:
         groups = {**source.files, CODE: [path for path in places if path.is_absolute()]}

@@ -37,7 +37,7 @@ class _Found:
 
 
 def program_step(captured: Captured, graphs: Sequence[Step[Graph]], metadata: Metadata) -> Step[Exported]:
-    """Code that cannot be traced is no failure: the step's value then says why there is no program."""
+    """Code that cannot be traced is no failure, unless the config asks for steps. The value then says why not."""
     model = captured.model
     found = captured.summary
 
@@ -80,7 +80,7 @@ def program_step(captured: Captured, graphs: Sequence[Step[Graph]], metadata: Me
 
 
 def _export(captured: Captured, components: Sequence[Graph], metadata: Metadata, folder: Path) -> _Found:
-    from pipeline.export.program.refusal import BETWEEN, no_program
+    from pipeline.export.program.refusal import BETWEEN, as_failure, no_program
 
     try:
         return _traced_and_proven(captured, components, metadata, folder)
@@ -90,9 +90,12 @@ def _export(captured: Captured, components: Sequence[Graph], metadata: Metadata,
         log.detail.log(logging.DEBUG, "the model has no program", exc_info=error)
         for path in folder.iterdir():
             path.unlink()
+        fault: EnginesmithError = StageError(f"{BETWEEN} cannot be traced: {summary(error)}")
         if isinstance(error, EnginesmithError):
-            return _Found(refusal=no_program(error))
-        return _Found(refusal=no_program(StageError(f"{BETWEEN} cannot be traced: {summary(error)}")))
+            fault = error
+        if captured.model.source.config.has_steps:
+            raise as_failure(fault) from error
+        return _Found(refusal=no_program(fault))
 
 
 def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata: Metadata, folder: Path) -> _Found:
@@ -110,10 +113,11 @@ def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata
     rewritten = functools.partial(as_rewritten, subject, components, metadata.transforms)
     proof.write_samples(
         folder / _SAMPLES_FILE,
-        is_private=found.has_private_sample and not found.is_end_to_end,
+        is_private=found.has_private_sample and whole.subject.sample is subject.sample,
         rewritten=rewritten if metadata.is_transformed else None,
     )
-    return _Found(dataclasses.replace(traced.program, samples=_SAMPLES_FILE).to_json())
+    is_required = captured.model.source.config.has_steps
+    return _Found(dataclasses.replace(traced.program, samples=_SAMPLES_FILE, is_required=is_required).to_json())
 
 
 @contextlib.contextmanager

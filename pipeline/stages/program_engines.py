@@ -38,7 +38,7 @@ class _Written:
 def build_step(
     program: Step[Exported], metadata: Metadata, backend: Backend, section: Mapping[str, object]
 ) -> Step[Engines]:
-    """The graphs are small, so one process builds them all. A backend that refuses one leaves no program."""
+    """The graphs are small, so one process builds them all. One that is refused leaves no program, or fails."""
 
     def result(entry: Entry) -> Engines:
         written = data_of(entry, _Written)
@@ -59,11 +59,12 @@ def build_step(
         inputs = {
             "graph": {graph.spec.name: graph.digest for graph in stored.graphs},
             "profile": profiles,
+            "steps around the model": stored.program.is_required,
             **section,
             **fingerprint_of(backend),
         }
         return Job(
-            functools.partial(_build, stored.graphs, profiles, backend),
+            functools.partial(_build, stored, profiles, backend),
             result,
             inputs,
             reads=[file for graph in stored.graphs for file in graph.files.values()],
@@ -115,15 +116,17 @@ def verify_step(
     return Step("verify program", None, prepare, needs, part_of="verify", title="verify the program")
 
 
-def _build(graphs: Sequence[Graph], profiles: Sequence[Profile], backend: Backend, folder: Path) -> _Written:
+def _build(stored: StoredProgram, profiles: Sequence[Profile], backend: Backend, folder: Path) -> _Written:
     written = _Written()
-    for graph, profile in zip(graphs, profiles, strict=True):
+    for graph, profile in zip(stored.graphs, profiles, strict=True):
         own_folder = folder / "building"
         own_folder.mkdir()
         try:
             backend.assert_supports(graph.spec, graph.files[graph.spec.onnx].path)
             written.facts[graph.spec.name] = build_engine(graph, profile, backend, own_folder)
         except (InputError, StageError) as error:
+            if stored.program.is_required:
+                raise
             cause = textwrap.shorten(without_folders(error.cause), _LONGEST_REASON).rstrip(".")
             return _Written(refusal=NoProgram(f"the code between the components has no engine: {cause}"))
         finally:

@@ -20,6 +20,15 @@ class Untraceable(StageError):
         super().__init__(f"{BETWEEN} {fault}", remedy)
 
 
+def as_failure(error: EnginesmithError) -> EnginesmithError:
+    """The error for a config that asks for steps around the model, whose build cannot go on without a program."""
+    kind = StageError if isinstance(error, Untraceable) else type(error)
+    return kind(
+        error.cause.replace(BETWEEN, "the code before and after the model"),
+        error.remedy.replace(", or leave that part out with `components`", ""),
+    )
+
+
 def no_program(error: EnginesmithError) -> NoProgram:
     """The error on one line. It names a file and a line, but holds no folder and none of the user's code."""
     reason = without_folders(error.headline).rstrip(".")

@@ -68,6 +68,9 @@ def whole_call(subject: Subject, summary: ModelSummary, seed: int) -> WholeCall:
         return WholeCall(
             subject, lambda inputs, _: reference.call_model(subject, inputs), ranges, {}, summary.batch_size, seed
         )
+    if wider.sample is None:
+        whole = dataclasses.replace(subject, run=wider.reference)
+        return WholeCall(whole, wider.run, ranges, wider.noise, summary.batch_size, seed)
     own = {BATCH: ranges[BATCH]} if summary.has_dynamic_batch else {}
     own |= {axis: axis_range or ranges[axis] for axis, axis_range in wider.axes.items()}
     whole = dataclasses.replace(

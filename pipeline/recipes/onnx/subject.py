@@ -21,7 +21,7 @@ def load(source: Source) -> Subject:
         sample = user_functions.resolve("sample", source.model.sample)
         axes = user_functions.axes_of_sample(sample, source)
     else:
-        sample, axes = sampler(model, source.config.axes)
+        sample, axes = sampler(model, source.config.model_axes)
     return Subject(
         model,
         sample,

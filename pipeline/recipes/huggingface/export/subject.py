@@ -20,6 +20,7 @@ from pipeline.family.source import Source
 from pipeline.family.subject import Axis, Part, Subject
 from pipeline.loading import user_functions
 from pipeline.recipes.huggingface.export.data_encoding import encoder
+from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out
 from pipeline.recipes.huggingface.export.plain_processors import plain_processor_files
 from pipeline.recipes.huggingface.export.pretrained import load_pretrained
@@ -82,6 +83,8 @@ def _subject(source: Source) -> Subject:
         )
     readings = tasks.readings_of(model, tasks.stated_activation(model.config, settings))
     whole = Subject(model.eval(), sample, axes, files=files, readings=readings, unread_weights=missing)
+    if source.config.end_to_end:
+        whole = with_own_steps(whole, _processor(model, source, "AutoImageProcessor"), source.config)
     subject = _divided(whole, source)
     return dataclasses.replace(
         subject,

@@ -1,0 +1,73 @@
+"""The program that the config asks for: steps before the model, the model, and steps after it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.contract.program import NoProgram
+from pipeline.errors import InputError
+from pipeline.export import reference
+from pipeline.family.end_to_end import IMAGE, EndToEnd
+from pipeline.family.source import Source
+from pipeline.family.subject import Subject
+from pipeline.loading import photos, user_steps
+
+
+def with_steps(subject: Subject, source: Source) -> Subject:
+    """Give a model the program that the config asks for. The user's functions replace its recipe's own steps.
+
+    Args:
+        subject: The model, divided into its components.
+        source: Has the config.
+
+    Raises:
+        InputError: The model has no such steps, or can take none.
+    """
+    config = source.config
+    if isinstance(subject.program, NoProgram):
+        raise InputError(
+            f"the model cannot be built end to end: {subject.program.reason}.",
+            "Leave out --end-to-end, `preprocess` and `postprocess`.",
+        )
+    if subject.program and (config.preprocess or config.postprocess):
+        raise InputError(
+            f"the recipe {source.recipe} has its own steps before and after the model.",
+            "Remove `preprocess` and `postprocess`.",
+        )
+    if subject.program:
+        return subject
+    if config.preprocess:
+        subject = dataclasses.replace(subject, preprocessing=user_steps.preprocessing(config.preprocess, subject))
+    if config.postprocess:
+        postprocessing = user_steps.postprocessing(config.postprocess, has_image=subject.preprocessing is not None)
+        subject = dataclasses.replace(subject, postprocessing=postprocessing)
+    if config.end_to_end and not (subject.preprocessing and subject.postprocessing):
+        raise InputError(
+            f"end_to_end takes the steps from a checkpoint's image processor, and the recipe {source.recipe} has none.",
+            "Leave it out, and name your own functions under `preprocess` and `postprocess`.",
+        )
+    return dataclasses.replace(subject, program=_program(subject, config))
+
+
+def _program(subject: Subject, config: Config) -> EndToEnd:
+    before = subject.preprocessing
+    after = subject.postprocessing
+    run = _chained(subject, before.run if before else None, after.run if after else None)
+    expected = _chained(subject, before.reference if before else None, after.reference if after else None)
+    if before is None:
+        return EndToEnd(None, lambda inputs, _: run(inputs), expected)
+    return EndToEnd(photos.sample, lambda inputs, _: run(inputs), expected, photos.ranges(config.image_axes))
+
+
+def _chained(
+    subject: Subject, before: Callable[..., Mapping[str, Any]] | None, after: Callable[..., Any] | None
+) -> Callable[[Mapping[str, Any]], Any]:
+    def call(inputs: Mapping[str, Any]) -> Any:
+        image = inputs[IMAGE] if before else None
+        output = reference.call_model(subject, before(image) if before else inputs)
+        return after(output, image) if after else output
+
+    return call

@@ -1,0 +1,57 @@
+"""Choosing the steps around a transformers model: its image processor's before it, and its task's after it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from transformers import BaseImageProcessor, PreTrainedModel
+
+from pipeline.config import Config
+from pipeline.errors import InputError
+from pipeline.family.end_to_end import Postprocessing
+from pipeline.family.subject import Subject
+from pipeline.recipes.huggingface.export.end_to_end import classification
+from pipeline.recipes.huggingface.export.end_to_end.preprocessing import with_preprocessing
+from pipeline.recipes.huggingface.runtime.tasks import task_of
+
+#: By the head in the name of a model's class. Each raises `InputError` for a model that it cannot serve.
+_POSTPROCESSING: dict[str, Callable[[PreTrainedModel, BaseImageProcessor], Postprocessing]] = {
+    "ImageClassification": classification.postprocessing,
+    "ImageClassificationWithTeacher": classification.postprocessing,
+}
+
+
+def with_own_steps(subject: Subject, processor: BaseImageProcessor | None, config: Config) -> Subject:
+    """Give a model those of its checkpoint's steps that the config has no function for.
+
+    Args:
+        subject: A transformers model.
+        processor: Its image processor, if it has one.
+        config: One that sets `end_to_end`.
+
+    Raises:
+        InputError: The checkpoint has no such steps, or they cannot be reproduced.
+    """
+    if config.preprocess and config.postprocess:
+        return subject
+    model: PreTrainedModel = subject.model
+    name = type(model).__name__
+    if model.main_input_name != "pixel_values":
+        raise InputError(
+            f"end_to_end is for models that take a photo, and {name} takes {model.main_input_name}.", "Leave it out."
+        )
+    if processor is None:
+        raise InputError(
+            f"end_to_end takes its steps from the image processor of {name}, and the checkpoint has none.",
+            "Save the processor beside the model, or name your own functions under `preprocess` and `postprocess`.",
+        )
+    if not config.postprocess:
+        task = task_of(model)
+        if task not in _POSTPROCESSING:
+            raise InputError(
+                f"end_to_end has no steps after {name}. It has those of {', '.join(_POSTPROCESSING)}.",
+                "Name a function of your own under `postprocess`.",
+            )
+        subject = dataclasses.replace(subject, postprocessing=_POSTPROCESSING[task](model, processor))
+    return subject if config.preprocess else with_preprocessing(subject, processor, config)
