@@ -86,7 +86,7 @@ def _export(captured: Captured, components: Sequence[Graph], metadata: Metadata,
         return _traced_and_proven(captured, components, metadata, folder)
     except (MemoryError, OSError):
         raise  # These say nothing of the model, and must not be cached.
-    except Exception as error:  # noqa: BLE001 (any code may lie between the components, and the engines serve without it)
+    except Exception as error:  # Any code may lie between the components, and the engines serve without it.
         log.detail.log(logging.DEBUG, "the model has no program", exc_info=error)
         for path in folder.iterdir():
             path.unlink()
