@@ -201,6 +201,23 @@ def test_steps_run_in_their_own_profile_and_replay_as_a_cuda_graph(machine, llam
     assert [call for call in machine.calls if call.startswith("profile")] == ["profile 0", "profile 1"]
 
 
+def test_torch_leaves_the_cores_to_an_engine_on_the_cpu_while_it_generates(llama):
+    seen = []
+
+    def note(ids, scores):
+        seen.append(torch.get_num_threads())
+        return scores
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with load_bundle(llama[0] / "onnx") as loaded:
+            loaded.model().generate(IDS[:1, :3], max_new_tokens=2, logits_processor=[note])
+        assert (seen, torch.get_num_threads()) == ([1, 1], 3)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_onnx_runtime_copies_no_cache(llama):
     model = onnx.load(llama[0] / "onnx/model.onnx", load_external_data=False)
     read_cache_in_place(model)

@@ -61,8 +61,26 @@ def layers_of(cache: Cache) -> Layers:
 @contextlib.contextmanager
 def route(model: PreTrainedModel, wiring: Mapping[str, Any], calls: Mapping[str, Call]) -> Iterator[None]:
     step = functools.partial(_step, model, cache_keyword(model), wiring, calls)
-    with seq2seq.encoded_first(model, wiring, calls["encoder"], step) if "encoder" in calls else intercept(model, step):
+    is_pair = "encoder" in calls
+    decoder = calls["decoder" if is_pair else "model"]
+    with contextlib.ExitStack() as stack:
+        if isinstance(decoder, CallWithCache) and decoder.component._cache_runner is None:
+            stack.enter_context(redirected(model, "generate", _on_one_thread))
+        if is_pair:
+            stack.enter_context(seq2seq.encoded_first(model, wiring, calls["encoder"], step))
+        else:
+            stack.enter_context(intercept(model, step))
         yield
+
+
+def _on_one_thread(generate: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """For an engine on the CPU. After choosing a token, torch's threads would spin on the cores that it needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def checked(
