@@ -117,7 +117,7 @@ def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0, *,
     """
     if actual.shape != expected.shape:
         return Errors(math.inf, math.inf, 0.0)
-    if expected.size == 0:
+    if np.array_equal(actual, expected):
         return Errors()
     if expected.dtype.kind in "biu":
         share = float(np.mean(actual != expected))

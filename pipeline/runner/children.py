@@ -25,6 +25,13 @@ _BOOTSTRAP = (
 )
 #: Those libraries warn of things that are no fault, such as a missing GPU. Their real failures become our errors.
 _CHATTY = ("pipeline.tensorrt", "pipeline.polygraphy")
+#: Where the user's environment says nothing else.
+_DEFAULTS = {
+    # By itself, an idle thread of torch spins for milliseconds, on a core that the step beside it needs.
+    "GOMP_SPINCOUNT": "10000",
+    # Huge pages for large tensors. On a virtual machine, faulting in small ones takes five times as long.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def start(mode: str, folder: Path) -> subprocess.Popen[bytes]:
@@ -57,7 +64,7 @@ def start(mode: str, folder: Path) -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=os.environ | settings,
+            env={**_DEFAULTS, **os.environ, **settings},
             start_new_session=True,
         )
 

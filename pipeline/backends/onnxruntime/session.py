@@ -15,6 +15,7 @@ from pipeline.backends import arrays, graphs
 from pipeline.backends.arrays import Array, Tensor
 from pipeline.backends.onnxruntime import fp4, int4
 from pipeline.backends.onnxruntime.cache_products import read_cache_in_place
+from pipeline.backends.onnxruntime.weight_reads import read_weights_in_place
 from pipeline.backends.protocol import LoadOptions
 from pipeline.backends.retype import NARROW, retype_to_fp32
 from pipeline.contract.components import ComponentSpec
@@ -89,6 +90,7 @@ def open_session(
     # Its fused kernels round in ways of their own, and it drops a Relu before a quantization to FP8.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     if options.literal:
+        read_weights_in_place(model)
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.add_session_config_entry("session.disable_prepacking", "1")
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
