@@ -1,0 +1,110 @@
+"""A decoder with a KV cache, given its vision tower."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+
+from pipeline.config import AxisConfig
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.kv_cache import IMAGE_LEN
+from pipeline.contract.profiles import AxisRange
+from pipeline.errors import InputError
+from pipeline.family.subject import Part, Subject
+from pipeline.recipes.huggingface.export.kv_cache_parts import most_tokens
+from pipeline.recipes.huggingface.export.kv_cache_step import Step
+from pipeline.recipes.huggingface.export.pictures.samples import around_pictures, sample_with_pictures
+from pipeline.recipes.huggingface.export.pictures.step import PictureStep
+from pipeline.recipes.huggingface.export.pictures.vision import unsupported, vision_of
+from pipeline.recipes.huggingface.runtime.pictures.layout import (
+    PICTURE_LEN,
+    PICTURES,
+    TYPE_ARGUMENTS,
+    VISION,
+    TokenTypes,
+)
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedModel
+
+
+def with_pictures(cached: Subject, processor: BaseImageProcessor | None, written: Mapping[str, AxisConfig]) -> Subject:
+    """The subject of a model that `sees_through_tokens`.
+
+    Args:
+        cached: Its subject for text alone, with a KV cache.
+        processor: Its image processor, if its folder has one.
+        written: The config's axes.
+
+    Raises:
+        InputError: Its tower or its mask is of another kind, or no picture would fit in a prompt.
+    """
+    model: PreTrainedModel = cached.model
+    most = most_tokens(cached.axes["seq_len"], written.get("seq_len", AxisConfig()))
+    vision = vision_of(model, processor, most)
+    if not 0 < vision.sizes.tokens <= most - 2:
+        raise InputError(
+            f"a prompt has room for {most} tokens, which is too few for a picture between two words.",
+            f"Set axes.seq_len.max to {max(vision.sizes.tokens, 1) + 2} or more.",
+        )
+    has_3d_positions = vision.layout.merge is not None and hasattr(model.base_model, "get_rope_index")
+    layout = dataclasses.replace(vision.layout, has_3d_positions=has_3d_positions, types=_token_types(model))
+    wiring = {**cached.wiring, PICTURES: dataclasses.asdict(layout)}
+    if layout.types:
+        wiring["in_place"] = {**wiring["in_place"], "chunk": None}
+    text = cached.parts["model"]
+    assert isinstance(text.module, Step) and cached.stepwise
+
+    def with_token_axes(spec: ComponentSpec) -> ComponentSpec:
+        assert text.interface
+        return dataclasses.replace(spec, token_axes=(*(text.interface(spec).token_axes or ()), IMAGE_LEN))
+
+    step = PictureStep(text.module, layout)
+    parts = {
+        VISION: Part(vision.module, unused=[model.get_decoder()], occasional_axis=PICTURE_LEN),
+        "model": Part(step, unused=vision.children, interface=with_token_axes, occasional_axis=IMAGE_LEN),
+    }
+    return dataclasses.replace(
+        cached,
+        parts=parts,
+        wiring=wiring,
+        sample=functools.partial(sample_with_pictures, model, layout, vision.sizes, most, cached.sample),
+        stepwise=functools.partial(around_pictures, layout, cached.stepwise),
+        encode=_refuse_data,
+    )
+
+
+def _token_types(model: PreTrainedModel) -> TokenTypes | None:
+    """The argument, if any, that changes which tokens a token sees."""
+    ids = torch.arange(6)[None] + (6 if model.config.image_token_id < 6 else 0)
+    positions = torch.arange(6)[None]
+
+    @torch.no_grad()
+    def logits(**types: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=positions, **types).logits
+
+    for argument in TYPE_ARGUMENTS:
+        if argument not in inspect.signature(model.forward).parameters:
+            continue
+        results = [logits(**{argument: torch.full_like(ids, kind)}) for kind in (0, 1)]
+        if torch.equal(*results):
+            continue
+        for kind in (0, 1):
+            others = torch.cat([torch.full_like(ids[:, :3], kind), torch.full_like(ids[:, 3:], 1 - kind)], 1)
+            alone = logits(**{argument: others})[:, :3]
+            if torch.allclose(alone, results[kind][:, :3], rtol=0, atol=1e-5 * float(alone.abs().max())):
+                return TokenTypes(argument, kind)
+        raise unsupported(model, f"no value of its {argument} makes a token see only earlier ones")
+    return None
+
+
+def _refuse_data(examples: Sequence[object], ranges: Mapping[str, AxisRange]) -> NoReturn:
+    raise InputError(
+        "`data` cannot yet calibrate or score a model that takes pictures beside its text.",
+        "Leave out --data and --quantize.",
+    )

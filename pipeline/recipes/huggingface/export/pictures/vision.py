@@ -1,0 +1,145 @@
+"""Finding how a model sees: by its `get_image_features`, its image processor, and a trial of the tower."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from pipeline.errors import InputError, listing, summary
+from pipeline.export.sampling import REFUSALS
+from pipeline.recipes.huggingface.export.pictures.samples import PictureSizes
+from pipeline.recipes.huggingface.export.pictures.towers import GridTower, StackedTileTower, TileTower
+from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout, vision_inputs
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedModel
+
+#: Of the greatest feature. Another order of summation stays below it.
+_ROUNDING = 1e-4
+#: The tokens of the trial's picture, where it may have any size.
+_TRIAL_TOKENS = 35
+_KNOWN_ARGUMENTS = ("pixel_values", "image_grid_thw", "pixel_attention_mask")
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A model's tower with its projector."""
+
+    module: nn.Module
+    #: The children of the base model that it consists of.
+    children: list[nn.Module]
+    layout: PictureLayout
+    sizes: PictureSizes
+
+
+def unsupported(model: PreTrainedModel, cause: str) -> InputError:
+    return InputError(
+        f"{type(model).__name__} cannot be built with its pictures: {cause}.",
+        "Leave out --kv-cache, and name the submodules to build in a config's `components`, with a model.sample.",
+    )
+
+
+def vision_of(model: PreTrainedModel, processor: BaseImageProcessor | None, most: int) -> Vision:
+    """The tower of a model whose prompts have up to `most` tokens.
+
+    Raises:
+        InputError: It takes neither tiles of one size nor a grid of patches, or its module here gives other features.
+    """
+    takes = inspect.signature(model.base_model.get_image_features).parameters
+    given = _processed(model, processor)
+    required = [name for name, parameter in takes.items() if parameter.default is parameter.empty and name != "kwargs"]
+    others = [name for name in (*required, *(takes.keys() & given.keys())) if name not in _KNOWN_ARGUMENTS]
+    if others:
+        raise unsupported(model, f"it arranges a picture's features in Python, by its {listing(sorted(set(others)))}")
+    try:
+        return _tried(model, processor, given, most)
+    except (*REFUSALS, AttributeError, TypeError, KeyError) as error:
+        raise unsupported(model, f"its tower takes neither plain tiles nor a grid of patches ({summary(error)})") from error
+
+
+@torch.no_grad()
+def _tried(
+    model: PreTrainedModel, processor: BaseImageProcessor | None, given: Mapping[str, Tensor], most: int
+) -> Vision:
+    base = model.base_model
+    takes = inspect.signature(base.get_image_features).parameters
+    is_stacked = "pixel_attention_mask" in takes
+    if "image_grid_thw" in takes:
+        sizes = _grid_sizes(model, processor, most)
+    else:
+        sizes = PictureSizes((1,) * (1 + is_stacked) + _tile_shape(model, given), 0)
+    picture = sizes.picture(_TRIAL_TOKENS)
+    with _called_children(base) as children:
+        own = base.get_image_features(**picture, return_dict=True)
+    levels = [_joined(level) for level in (own.pooler_output, *(own.get("deepstack_features") or ()))]
+    module: nn.Module = TileTower(model)
+    if sizes.merge:
+        module = GridTower(children[0])
+    else:
+        sizes = PictureSizes(sizes.shape, len(levels[0]))
+        if is_stacked:
+            module = StackedTileTower(children, picture["pixel_values"][0])
+    layout = PictureLayout(model.config.image_token_id, levels[0].shape[-1], len(levels), sizes.merge)
+    (inputs,) = vision_inputs(layout, picture["pixel_values"], picture.get("image_grid_thw"))
+    actual = module(**inputs)["features"][0]
+    expected = torch.cat(levels, -1)
+    if actual.shape != expected.shape or (actual - expected).abs().max() > _ROUNDING * expected.abs().max():
+        raise unsupported(model, f"its {type(children[0]).__name__} computes more than a tower of its kind does")
+    return Vision(module, children, layout, sizes)
+
+
+def _processed(model: PreTrainedModel, processor: BaseImageProcessor | None) -> Mapping[str, Tensor]:
+    """What the processor gives for a wide picture. Its tiles must be whole, and those of a tall one alike."""
+    if processor is None:
+        return {}
+    results = []
+    for shape in ((60, 330, 3), (500, 90, 3)):
+        results.append(processor(images=[Image.fromarray(np.full(shape, 200, np.uint8))], return_tensors="pt"))
+    wide, tall = results
+    if "pixel_values" not in wide:
+        raise unsupported(model, f"its processor gives {listing(list(wide))}, and no pixel_values")
+    is_cut = any(not result.get("pixel_attention_mask", torch.ones(1)).all() for result in results)
+    if "image_grid_thw" not in wide and (is_cut or wide["pixel_values"].shape[-2:] != tall["pixel_values"].shape[-2:]):
+        raise unsupported(model, "its processor keeps a picture's proportions, and gives no image_grid_thw")
+    return dict(wide)
+
+
+def _tile_shape(model: PreTrainedModel, given: Mapping[str, Tensor]) -> tuple[int, ...]:
+    if given:
+        return tuple(given["pixel_values"].shape[-3:])
+    config = model.config.vision_config
+    size = config.image_size
+    return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+
+
+def _grid_sizes(model: PreTrainedModel, processor: BaseImageProcessor | None, most: int) -> PictureSizes:
+    """The largest picture is the processor's, as far as it fits between two tokens of text."""
+    config = model.config.vision_config
+    merge = config.spatial_merge_size
+    values = config.in_channels * config.temporal_patch_size * config.patch_size**2
+    pixels = dict(processor.size).get("longest_edge") if processor is not None else None
+    largest = most if pixels is None else pixels // (merge * config.patch_size) ** 2
+    return PictureSizes((values,), min(largest, most - 2), merge)
+
+
+@contextlib.contextmanager
+def _called_children(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """A list that gains each child as it is called."""
+    called: list[nn.Module] = []
+    with contextlib.ExitStack() as stack:
+        for child in module.children():
+            stack.enter_context(child.register_forward_pre_hook(lambda child, _: called.append(child)))
+        yield called
+
+
+def _joined(features: Tensor | list[Tensor]) -> Tensor:
+    """`[tokens, width]`, from features that may be divided by picture."""
+    return torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in features])

@@ -1,0 +1,169 @@
+"""The calls of a transformers model with pictures, restated for its vision component and its decoder."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from pipeline.contract.kv_cache import IMAGE_FEATURES, POSITIONS_3D, TOKEN_TYPES
+from pipeline.errors import InputError, listing
+from pipeline.recipes.huggingface.runtime import masks
+from pipeline.recipes.huggingface.runtime.pictures.layout import (
+    TYPE_ARGUMENTS,
+    PictureLayout,
+    assert_tokens_match,
+    vision_inputs,
+)
+from pipeline.wiring.calls import Call, redirected
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+
+_PICTURE_ARGUMENTS = ("pixel_values", "image_grid_thw", "pixel_attention_mask")
+
+
+@dataclass
+class ImageFeatures(BaseModelOutputWithPooling):
+    """As `get_image_features` gives them: one `[tokens, width]` for each tile or picture, at each level."""
+
+    pooler_output: list[Tensor] | None = None
+    deepstack_features: list[list[Tensor]] | None = None
+
+
+@contextlib.contextmanager
+def seeing(model: PreTrainedModel, layout: PictureLayout, vision: Call) -> Iterator[None]:
+    """Lead `get_image_features` through the vision component. `generate` calls it before its first step."""
+
+    def features(original: Callable[..., object], *args: object, **kwargs: object) -> ImageFeatures:
+        signature = inspect.signature(original)
+        arguments = dict(signature.bind(*args, **kwargs).arguments)
+        arguments |= arguments.pop("kwargs", {})
+        arguments.pop("return_dict", None)
+        return _features(layout, vision, arguments)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(redirected(model.base_model, "get_image_features", features))
+        if hasattr(model.base_model, "get_video_features"):
+            stack.enter_context(redirected(model.base_model, "get_video_features", _refuse_videos))
+        yield
+
+
+def with_pictures(
+    model: PreTrainedModel,
+    layout: PictureLayout,
+    vision: Call,
+    step: Callable[[dict[str, Any], Mapping[str, Tensor]], object],
+    arguments: dict[str, Any],
+) -> object:
+    """One call of the model. `step` gets its other arguments, and the decoder's inputs that its pictures give."""
+    rest = dict(arguments)
+    ids = rest.get("input_ids")
+    if not isinstance(ids, Tensor):
+        return step(rest, {})
+    pictures = {name: rest.pop(name, None) for name in _PICTURE_ARGUMENTS}
+    types = {name: rest.pop(name, None) for name in TYPE_ARGUMENTS}
+    encoded = rest.pop("mm_encoder_outputs", None) or {}
+    if not isinstance(encoded, Mapping) or encoded.get("video") is not None:
+        _refuse_videos()
+    features = encoded.get("image")
+    if pictures["pixel_values"] is not None:
+        features = _features(layout, vision, pictures)
+    cache = next((rest[name] for name in ("cache", "past_key_values") if rest.get(name) is not None), None)
+    marks = _marks(layout, types, ids, cache)
+    if features is None and marks is None:
+        feed = {IMAGE_FEATURES: ids.new_zeros((len(ids), 0, layout.levels * layout.width), dtype=torch.float32)}
+    else:
+        feed = {IMAGE_FEATURES: _at_their_tokens(layout, features, ids)}
+    if layout.types:
+        causal = torch.full_like(ids, layout.types.causal)[:, : feed[IMAGE_FEATURES].shape[1]]
+        feed[TOKEN_TYPES] = causal if marks is None else marks
+    if layout.has_3d_positions:
+        positions = rest.get("position_ids")
+        if positions is None:
+            positions = _own_positions(model, rest | pictures | types, cache)
+        elif positions.ndim == 3:
+            del rest["position_ids"]
+        # `generate` puts the positions in the text before the three, and counts only those where there is no picture.
+        positions = positions[-3:] if positions.ndim == 3 else positions
+        feed[POSITIONS_3D] = positions.expand(3, *ids.shape).permute(1, 2, 0).contiguous()
+    return step(rest, feed)
+
+
+def called_with(function: Callable[..., Any], offered: Mapping[str, object]) -> Any:
+    """Call a method of transformers with those arguments that it names. They differ between models and releases."""
+    takes = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in takes})
+
+
+def _features(layout: PictureLayout, vision: Call, arguments: Mapping[str, Any]) -> ImageFeatures:
+    others = [name for name, value in arguments.items() if value is not None and name not in _PICTURE_ARGUMENTS]
+    if others:
+        raise InputError(f"this bundle's vision tower takes no {listing(others)}.", "Leave that out.")
+    pixel_values = arguments["pixel_values"]
+    mask = arguments.get("pixel_attention_mask")
+    if mask is not None and not mask[pixel_values.flatten(2).any(-1)].all():
+        raise InputError(
+            "pixel_attention_mask hides a part of a tile, and this bundle takes whole tiles only.",
+            "Let the model's processor resize the pictures.",
+        )
+    calls = vision_inputs(layout, pixel_values, arguments.get("image_grid_thw"))
+    pieces = [vision(inputs)["features"][0] for inputs in calls]
+    levels = []
+    for start in range(0, layout.levels * layout.width, layout.width):
+        levels.append([piece[:, start : start + layout.width] for piece in pieces])
+    return ImageFeatures(pooler_output=levels[0], deepstack_features=levels[1:] or None)
+
+
+def _at_their_tokens(layout: PictureLayout, features: ImageFeatures | None, ids: Tensor) -> Tensor:
+    """`[rows, tokens, width]`, with zeros for the tokens of the text."""
+    is_picture = ids == layout.token
+    placed = ids.new_zeros((*ids.shape, layout.levels * layout.width), dtype=torch.float32)
+    levels: Sequence[Sequence[Tensor]] = []
+    if features is not None and features.pooler_output is not None and len(features.pooler_output):
+        levels = [features.pooler_output, *(getattr(features, "deepstack_features", None) or ())]
+    assert_tokens_match(int(is_picture.sum()), sum(map(len, levels[0])) if levels else 0)
+    if levels:
+        placed[is_picture] = torch.cat([torch.cat(list(level)) for level in levels], -1).to(placed)
+    return placed
+
+
+def _marks(
+    layout: PictureLayout, types: Mapping[str, Tensor | None], ids: Tensor, cache: Cache | None
+) -> Tensor | None:
+    """The types of the new tokens, if some of them see later ones."""
+    if layout.types is None:
+        return None
+    given = types[layout.types.argument]
+    if given is None:
+        return None
+    marks = masks.as_integers(layout.types.argument, given[:, -ids.shape[1] :])
+    if (marks == layout.types.causal).all():
+        return None
+    if cache is not None and cache.get_seq_length():
+        raise InputError(
+            f"{layout.types.argument} lets tokens see later ones, which this bundle takes only with an empty cache.",
+            "Pass the whole conversation, and no cache.",
+        )
+    return marks
+
+
+def _own_positions(model: PreTrainedModel, arguments: Mapping[str, Any], cache: Cache | None) -> Tensor:
+    """As the model numbers its tokens when it is given no positions. It notes in itself how far pictures move them."""
+    ids = arguments["input_ids"]
+    offered = {"attention_mask": None, "video_grid_thw": None, **arguments, "cache": cache, "past_key_values": cache}
+    offered["inputs_embeds"] = ids[:, :, None]  # Only its sizes are read.
+    positions: Tensor | None = called_with(model.base_model.compute_3d_position_ids, offered)
+    if positions is not None:
+        return positions[..., -ids.shape[1] :]
+    return torch.arange(ids.shape[1], device=ids.device) + (0 if cache is None else cache.get_seq_length())
+
+
+def _refuse_videos(*_: object, **__: object) -> NoReturn:
+    raise InputError("this bundle takes pictures, and no videos.", "Pass some of the frames as pictures.")
