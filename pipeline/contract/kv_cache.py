@@ -18,6 +18,14 @@ PAST_MASK = "past_mask"
 PAST_LENGTH = "past_length"
 #: For each row, the places among the new tokens whose logits are wanted. A graph without it gives them all.
 LOGITS_AT = "logits_at"
+#: For a model that takes pictures. These two have a column for each of the first `IMAGE_LEN` new tokens.
+IMAGE_FEATURES = "image_features"
+TOKEN_TYPES = "token_type_ids"
+IMAGE_LEN = "image_len"
+#: Each new token's time, row and column, for a model that takes them in place of `position_ids`.
+POSITIONS_3D = "position_ids_3d"
+#: The inputs whose columns are new tokens.
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", POSITIONS_3D, IMAGE_FEATURES, TOKEN_TYPES)
 
 #: The most tokens of a prompt in one call, where a model's results do not depend on how it is divided.
 CHUNK = 512

@@ -41,8 +41,9 @@ class AxisTable:
         self._derived: dict[str, Track] = {}
 
     def find(self, track: Track) -> str | int | None:
-        if len({size for sizes in track for size in sizes}) == 1:
-            return track[0][0]
+        distinct = {size for sizes in track for size in sizes}
+        if len(distinct) == 1:
+            return distinct.pop()
         return next((name for name, known in (self.sampled | self._derived).items() if known == track), None)
 
     def add(self, component: str, track: Track) -> str:
@@ -57,6 +58,14 @@ class AxisTable:
             raise InputError(f"{component} gets an empty tensor at the usual sizes. Raise `opt` under `axes`.")
         step = _step(self.sampled[follows[0]], self.ranges[follows[0]].step, track) if follows else 1
         self.ranges[name] = AxisRange(min(sizes), max(track[0]), max(sizes), step)
+        self._derived[name] = track
+        return name
+
+    def add_occasional(self, name: str, track: Track) -> str:
+        """An axis that takes any size between those seen. Its usual one is from the first sample that fills it."""
+        sizes = [size for per_call in track for size in per_call]
+        usual = next(max(per_call) for per_call in track if any(per_call))
+        self.ranges[name] = AxisRange(min(sizes), usual, max(sizes))
         self._derived[name] = track
         return name
 
@@ -80,9 +89,15 @@ def _step(axis: Track, axis_step: int, track: Track) -> int:
 
 
 def infer_signature(
-    name: str, recordings: Sequence[Recording], table: AxisTable, precision: str, aliases: Mapping[str, str]
+    name: str,
+    recordings: Sequence[Recording],
+    table: AxisTable,
+    precision: str,
+    aliases: Mapping[str, str],
+    occasional_axis: str | None = None,
 ) -> Signature:
-    first = _assert_uniform(name, recordings)
+    calling = [recording for recording in recordings if recording.calls[name] or not occasional_axis]
+    first = _assert_uniform(name, calling or recordings)
     derived = []
 
     def spec(side: str, tensor: str) -> TensorSpec:
@@ -94,6 +109,8 @@ def infer_signature(
             )
             track = tuple(tuple(sizes[:1] if len(set(sizes)) == 1 else sizes) for sizes in per_call)
             size = table.find(track)
+            if size is None and side == "inputs" and occasional_axis:
+                size = table.add_occasional(occasional_axis, track)
             if size is None:
                 size = table.add(name, track) if side == "inputs" else f"{tensor}_dim{index}"
             if side == "inputs" and isinstance(size, str) and size not in table.sampled:

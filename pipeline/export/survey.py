@@ -66,7 +66,7 @@ def survey(
     _assert_sizes_are_used(subject, config, recordings)
     table = AxisTable(ranges, recordings)
     signatures = {
-        name: infer_signature(name, recordings, table, precisions[name], part.axis_names)
+        name: infer_signature(name, recordings, table, precisions[name], part.axis_names, part.occasional_axis)
         for name, part in subject.parts.items()
     }
     specs: mixed_precision.Specs = {

@@ -55,6 +55,8 @@ class Part:
     precision: str | None = None
     #: Axes that go by another name in this graph.
     axis_names: Mapping[str, str] = field(default_factory=dict)
+    #: Set if only some samples call it, or fill a tensor of it: the name of the axis that follows from no other.
+    occasional_axis: str | None = None
     #: Submodules that its forward never calls, so that a change in them does not export it again.
     unused: Sequence[nn.Module] = ()
     #: Gives the graph of a module that is not traced. Its weights are named as a trace would name them.

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.backends import arrays
 from pipeline.backends.arrays import Array, Shaped, Tensor
 from pipeline.backends.host_cache import token_axis
-from pipeline.contract.kv_cache import CROSS, LOGITS_AT, NEW, PAST, PAST_LENGTH, PAST_MASK
+from pipeline.contract.kv_cache import CROSS, LOGITS_AT, NEW, PAST, PAST_LENGTH, PAST_MASK, TOKEN_INPUTS
 from pipeline.contract.tensors import Shape
 from pipeline.errors import InputError
 from pipeline.runtime import values
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 #: The sizes are this and its doubles. Each costs one copy of the cache, and one capture of a CUDA graph.
 _LEAST_SLOTS = 128
-#: The inputs that have a column for each new token.
-_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -95,6 +93,8 @@ class KvCache:
             StageError: The engine failed.
         """
         self.component._open_engine()
+        floats = {name: array for name, array in inputs.items() if array.dtype.kind == "f"}
+        inputs = {**inputs, **self._as_inputs(floats)}
         self._assert_fit(inputs)
         self._undo_failure()
         self._is_soiled = True
@@ -147,7 +147,7 @@ class KvCache:
             return self._step(index, inputs, self.length, logits_at)
         parts = []
         for start in range(0, count, chunk):
-            tokens = {name: inputs[name][:, start : start + chunk] for name in _TOKEN_INPUTS if name in inputs}
+            tokens = {name: inputs[name][:, start : start + chunk] for name in TOKEN_INPUTS if name in inputs}
             places = logits_at[logits_at // chunk == start // chunk] - start
             parts.append(self._step(index, {**inputs, **tokens}, self.length + start, places))
         # The chunks have given their logits in their own order.

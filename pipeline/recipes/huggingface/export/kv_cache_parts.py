@@ -23,8 +23,10 @@ from pipeline.export.reference import map_tensors
 from pipeline.family.subject import Axis, Part, Subject
 from pipeline.recipes.huggingface.export.kv_cache_step import Cross, StepTrials
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out
+from pipeline.recipes.huggingface.export.pictures.samples import arguments_between
 from pipeline.recipes.huggingface.export.rotary import longest_with_one_table
 from pipeline.recipes.huggingface.runtime.kv_cache import POSITIONS, SELECTS_LOGITS, Layers, cache_keyword, layers_of
+from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS
 
 #: The most tokens by default, for a model whose own limit is higher. Verification runs PyTorch at that length.
 _DEFAULT_TOKENS = 2048
@@ -58,8 +60,7 @@ def with_kv_cache(plain: Subject, written: Mapping[str, AxisConfig]) -> Subject:
     wiring.pop("paths", None)
     if has_positions:
         wiring["positions"] = _default_positions(model, prefix, example)
-    given = written.get(axis, AxisConfig())
-    most = given.max or min(max(limit, default_range(given.opt or 1).max), plain.axes[axis].max or 2**31)
+    most = most_tokens(axes[axis], written.get(axis, AxisConfig()))
     trials = StepTrials.of(model, prefix, example, result)
     layout = _layout(model, trials, most)
     wiring["in_place"] = dataclasses.asdict(layout)
@@ -102,6 +103,11 @@ def with_kv_cache(plain: Subject, written: Mapping[str, AxisConfig]) -> Subject:
     return dataclasses.replace(
         plain, sample=sample, encode=encode, axes=axes, parts=parts, wiring=wiring, run=run, stepwise=_stepwise
     )
+
+
+def most_tokens(axis: Axis, given: AxisConfig) -> int:
+    """The greatest size that the axis of the new tokens will have, with what the config gives for it."""
+    return given.max or min(max(axis.default_max or 0, default_range(given.opt or 1).max), axis.max or 2**31)
 
 
 def _layout(model: PreTrainedModel, trials: StepTrials, most: int) -> InPlaceCache:
@@ -159,16 +165,17 @@ def _in_calls(model: PreTrainedModel, prefix: str, inputs: Mapping[str, Any]) ->
     kept = rest.pop("kept")
     logits = []
     mask = rest.pop(f"{prefix}attention_mask")
-    tokens = {name: rest.pop(name) for name in (f"{prefix}input_ids", f"{prefix}position_ids") if name in rest}
+    pictures = rest.pop("pictures", ())
+    names = (f"{prefix}input_ids", f"{prefix}position_ids", *(() if prefix else TYPE_ARGUMENTS))
+    tokens = {name: rest.pop(name) for name in names if name in rest}
     cache = own = DynamicCache([(layer["key"], layer["value"]) for layer in past])
     if prefix:
         cache = EncoderDecoderCache(own, DynamicCache())
         source = rest.pop(model.main_input_name)
         rest["encoder_outputs"] = model.get_encoder()(source, **rest)
     for start, end in itertools.pairwise([own.get_seq_length(), *ends]):
-        new = {name: tensor[:, start:end] for name, tensor in tokens.items()} | {
-            f"{prefix}attention_mask": mask[:, :end]
-        }
+        new = {name: tensor[..., start:end] for name, tensor in tokens.items()}
+        new |= {f"{prefix}attention_mask": mask[:, :end], **arguments_between(pictures, start, end)}
         is_padding = mask[:, start:end, None] == 0
         if kept:
             count = kept if len(ends) == 1 else min(kept, end - start)

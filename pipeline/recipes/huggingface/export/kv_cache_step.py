@@ -69,6 +69,7 @@ class Step(nn.Module):
         encoder_mask: Tensor | None = None,
         past_length: Tensor | None = None,
         logits_at: Tensor | None = None,
+        types: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Any]:
         mask = torch.cat([past_mask, attention_mask], 1)
         order = None
@@ -80,7 +81,10 @@ class Step(nn.Module):
         layers = [_ReadLayer(layer, order) for layer in past]
         cache = DynamicCache()
         cache.layers = list(layers)
-        arguments: dict[str, Any] = tokens
+        arguments: dict[str, Any] = {**tokens, **(types or {})}
+        for layer in layers if types else ():
+            # Such a model reads the types of its tokens only beside a cache that it takes for new.
+            layer.is_initialized = False
         if self.encoder_width:
             # With its keys and values given, the decoder reads only the shape of the encoder's result.
             key = cross[0]["key"]

@@ -40,6 +40,17 @@ _MODALITIES = (
 )
 
 
+def sees_through_tokens(model: PreTrainedModel) -> bool:
+    """Whether it is a decoder in whose prompt a special token stands for each part of a picture."""
+    return (
+        "pixel_values" in inspect.signature(model.forward).parameters
+        and not model.config.is_encoder_decoder
+        and hasattr(model.base_model, "get_image_features")
+        and getattr(model.config, "vision_config", None) is not None
+        and isinstance(getattr(model.config, "image_token_id", None), int)
+    )
+
+
 def assert_none_left_out(model: PreTrainedModel, inputs: Collection[str], remedy: str) -> None:
     """Raise `InputError` if the model takes pictures or sound, and none of these inputs carries them."""
     takes = inspect.signature(model.forward).parameters

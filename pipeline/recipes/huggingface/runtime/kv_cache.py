@@ -17,11 +17,13 @@ import torch
 from transformers import modeling_outputs
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
-from pipeline.contract.kv_cache import CROSS, LOGITS_AT, PAST, PAST_LENGTH, PAST_MASK
+from pipeline.contract.kv_cache import CROSS, LOGITS_AT, PAST, PAST_LENGTH, PAST_MASK, POSITIONS_3D
 from pipeline.contract.metadata import Metadata
 from pipeline.errors import InputError
 from pipeline.recipes.huggingface.runtime import masks, seq2seq
 from pipeline.recipes.huggingface.runtime.held_cache import PlainLayer, held_by, hold
+from pipeline.recipes.huggingface.runtime.pictures.calls import seeing, with_pictures
+from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURES, VISION, layout_in
 from pipeline.runtime.attach import CallWithCache
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.kv_cache import KvCache
@@ -37,6 +39,7 @@ Layers = Sequence[Mapping[str, torch.Tensor]]
 POSITIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "places": lambda mask: torch.ones_like(mask).cumsum(-1) - 1,
     "counted": lambda mask: (mask.cumsum(-1) - 1).clamp(min=0),
+    "places_from_one": lambda mask: torch.ones_like(mask).cumsum(-1),
 }
 #: The key of a wiring whose graph takes `logits_at`.
 SELECTS_LOGITS = "selects_logits"
@@ -68,6 +71,10 @@ def route(model: PreTrainedModel, wiring: Mapping[str, Any], calls: Mapping[str,
             stack.enter_context(redirected(model, "generate", _on_one_thread))
         if is_pair:
             stack.enter_context(seq2seq.encoded_first(model, wiring, calls["encoder"], step))
+        elif PICTURES in wiring:
+            layout = layout_in(wiring)
+            stack.enter_context(seeing(model, layout, calls[VISION]))
+            stack.enter_context(intercept(model, functools.partial(with_pictures, model, layout, calls[VISION], step)))
         else:
             stack.enter_context(intercept(model, step))
         yield
@@ -111,6 +118,7 @@ def _step(
     wiring: Mapping[str, Any],
     calls: Mapping[str, Call],
     arguments: dict[str, Any],
+    of_pictures: Mapping[str, torch.Tensor] | None = None,
 ) -> object:
     """One call of the model. What is left of its arguments goes on to the component, which refuses what it lacks."""
     is_pair = "encoder" in calls
@@ -144,7 +152,8 @@ def _step(
     feed = {"input_ids": ids, "attention_mask": mask[:, length:], PAST_MASK: mask[:, :length]}
     if positions is None and wiring.get("positions") in POSITIONS:
         positions = POSITIONS[wiring["positions"]](mask)[:, length:]
-    if positions is not None:
+    feed |= of_pictures or {}
+    if positions is not None and POSITIONS_3D not in feed:
         feed["position_ids"] = positions.expand_as(ids)
     if cross is not None:
         states = rest.pop("encoder_hidden_states")

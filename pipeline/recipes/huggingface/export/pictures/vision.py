@@ -62,7 +62,8 @@ def vision_of(model: PreTrainedModel, processor: BaseImageProcessor | None, most
     try:
         return _tried(model, processor, given, most)
     except (*REFUSALS, AttributeError, TypeError, KeyError) as error:
-        raise unsupported(model, f"its tower takes neither plain tiles nor a grid of patches ({summary(error)})") from error
+        cause = f"its tower takes neither plain tiles nor a grid of patches ({summary(error)})"
+        raise unsupported(model, cause) from error
 
 
 @torch.no_grad()
