@@ -79,24 +79,18 @@ class EvaluatedModel:
             InputError: So many are skipped, here and as they were read, that the rest do not speak for the data.
         """
         unfit: collections.Counter[str] = collections.Counter()
-        calibration = self._fitting(data.calibration, unfit)
-        held_out = self._fitting(data.held_out, unfit)
-        skipped = collections.Counter(data.skipped) + unfit
-        assert_few_skipped("the data", skipped, data.drawn)
-        if 2 * len(held_out) < len(data.held_out) or 2 * len(calibration) < len(data.calibration):
-            raise InputError(
-                f"the bundle takes only {len(calibration)} of {len(data.calibration)} batches for calibration, and "
-                f"{len(held_out)} of {len(data.held_out)} that are held out: {next(iter(unfit))}.",
-                "Widen the ranges under `axes`, or give data of the shapes that the bundle is to take.",
-            )
-        return dataclasses.replace(data, calibration=calibration, held_out=held_out, skipped=dict(skipped))
+        calibration = [batch for batch, _ in self.taken(data.calibration, unfit)]
+        held_out = [batch for batch, _ in self.taken(data.held_out, unfit)]
+        return without_unfit(data, calibration, held_out, unfit)
 
-    def _fitting(self, batches: Sequence[Batch], unfit: collections.Counter[str]) -> list[Batch]:
-        """Counts the others' examples in `unfit`. A cause goes into the manifest, so it quotes no error's message."""
-        fit = []
-        for batch in counted(batches, "batches checked"):
+    def taken(self, batches: Sequence[Batch], unfit: collections.Counter[str]) -> Iterator[tuple[Batch, list[Outputs]]]:
+        """Yield each batch that the engines would take, with its examples' outputs from the components in fp32.
+
+        It counts the others' examples in `unfit`. A cause goes into the manifest, so it quotes no error's message.
+        """
+        for batch in counted(batches, "batches run in fp32"):
             try:
-                next(self.outputs([batch], self.in_pytorch))
+                outputs = list(self.outputs([batch], self.in_pytorch))
             except InputError as error:
                 if _OUT_OF_RANGE not in unfit:
                     logger.warning("the bundle refuses a batch of the data: %s", error.headline)
@@ -106,8 +100,26 @@ class EvaluatedModel:
             except Exception as error:  # noqa: BLE001 (the user's model)
                 unfit[f"the model raises {type(error).__name__} on their batch"] += len(batch.examples)
             else:
-                fit.append(batch)
-        return fit
+                yield batch, outputs
+
+
+def without_unfit(
+    data: Data, calibration: Sequence[Batch], held_out: Sequence[Batch], unfit: Mapping[str, int]
+) -> Data:
+    """Return the data with only these batches. `unfit` counts the others' examples, by cause.
+
+    Raises:
+        InputError: So many are skipped that the rest do not speak for the data.
+    """
+    skipped = collections.Counter(data.skipped) + collections.Counter(unfit)
+    assert_few_skipped("the data", skipped, data.drawn)
+    if 2 * len(held_out) < len(data.held_out) or 2 * len(calibration) < len(data.calibration):
+        raise InputError(
+            f"the bundle takes only {len(calibration)} of {len(data.calibration)} batches for calibration, and "
+            f"{len(held_out)} of {len(data.held_out)} that are held out: {next(iter(unfit))}.",
+            "Widen the ranges under `axes`, or give data of the shapes that the bundle is to take.",
+        )
+    return dataclasses.replace(data, calibration=calibration, held_out=held_out, skipped=dict(skipped))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,9 +76,14 @@ class Layer:
 
 
 def observed_layers(
-    model: EvaluatedModel, graphs: Mapping[str, Path], batches: Sequence[Batch], choices: Choices
-) -> list[Layer]:
-    """Those of the components that have `graphs`, in which the graph and PyTorch agree on how a weight is used."""
+    model: EvaluatedModel, graphs: Mapping[str, Path], passes: Iterator[tuple[Batch, object]], choices: Choices
+) -> tuple[list[Layer], list[Batch]]:
+    """Watch the model while `passes` runs it.
+
+    Returns:
+        The layers of the components that have `graphs`, in which the graph and PyTorch agree on how a weight is used;
+        and the batches that ran.
+    """
     layers = [layer for name, path in graphs.items() for layer in _layers_in(model, name, path, choices)]
     needing = [layer for layer in layers if layer.nearest(layer.asked) in ("int4", "nvfp4")]
     width = 1 << 15
@@ -93,14 +98,13 @@ def observed_layers(
             widths = {layer.key: width * (layer in needing) for layer in layers if layer.component == name}
             observers[name] = Observer(model.subject.parts[name].module, widths)
             stack.enter_context(observers[name].watching())
-        for _ in model.outputs(batches, model.in_pytorch):
-            pass
+        batches = [batch for batch, _ in passes]
     for layer in layers:
         layer.seen = observers[layer.component].statistics[layer.key]
     layers = [layer for layer in layers if (layer.seen.rows or layer.is_table) and layer.seen.rank]
     layers = [layer for layer in layers if not layer.seen.is_used_otherwise and layer.nearest(layer.asked)]
     _smooth([layer for layer in layers if layer.nearest(layer.asked) == "int8" and layer.weight.ndim == 2])
-    return layers
+    return layers, batches
 
 
 def _layers_in(model: EvaluatedModel, component: str, graph: Path, choices: Choices) -> list[Layer]:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pipeline.config.schema import QualityConfig
 from pipeline.contract.formats import FORMATS, Choices
-from pipeline.data.batches import Batch, Data
+from pipeline.data.batches import Data
 from pipeline.errors import InputError, VerificationError
 from pipeline.export.mixed_precision import pinned
 from pipeline.measures.comparison import Outputs
@@ -21,24 +18,17 @@ from pipeline.pace import counted
 from pipeline.quality.evaluation import EvaluatedModel
 from pipeline.quality.scoring import Evaluator, Score
 from pipeline.quantize import rounding
-from pipeline.quantize.layers import Layer, observed_layers
+from pipeline.quantize.calibration import Calibrated, calibrate
+from pipeline.quantize.costs import Choice, Costs, Group
+from pipeline.quantize.layers import Layer
 from pipeline.quantize.simulation import Simulation
 
 logger = logging.getLogger(__name__)
-
-#: Each layer's format; `None` leaves it unquantized.
-Choice = Mapping[Layer, str | None]
-Group = tuple[Layer, ...]
 
 #: So much of what can take the format must keep it. Any budget could be met by quantizing nothing.
 LEAST_SHARE = 0.25
 #: Each round widens layers until so much of the measured cost is gone.
 _ROUND = 0.2
-#: The multiplications for measuring each layer's cost once. A larger model is measured in groups of neighbours.
-_WORK = 1e13
-_LEAST_GROUPS = 32
-_MOST_PROBES = 8
-_LEAST_CHOOSING = 4
 
 
 def quantize(
@@ -49,22 +39,19 @@ def quantize(
     files: Mapping[str, Path],
     choices: Choices,
     folder: Path,
-) -> dict[str, object]:
-    """Write each component's quantized layers to its file, and return the record of the search.
+) -> tuple[dict[str, object], Mapping[str, int]]:
+    """Write each component's quantized layers to its file. `folder` is for scratch files.
 
-    `folder` is for scratch files.
+    Returns:
+        The record of the search; and by cause, how many examples of the calibration part the bundle does not take.
 
     Raises:
         InputError: No layer can take the format, or too many examples are skipped.
         VerificationError: The budget is out of reach.
     """
     evaluator = Evaluator(model.subject, settings, folder, is_search=True)
-    batches = model.fitting(dataclasses.replace(data, held_out=())).calibration
-    # GPTQ fits the examples that it saw, so others choose the formats. A spread needs several.
-    count = max(len(batches) // 3, min(len(batches) // 2, _LEAST_CHOOSING))
-    fitted = batches[count:]
-    choosing = batches[: max(count, 1)]
-    layers = observed_layers(model, graphs, fitted, choices)
+    calibrated = calibrate(model, graphs, data, choices)
+    layers = calibrated.layers
     pins = {layer: pin for layer in layers if (pin := pinned(settings.keep, layer.component, layer.names))}
     start = {layer: layer.nearest(layer.asked) for layer in layers}
     start |= {layer: _pinned_format(layer, pin) for layer, pin in pins.items()}
@@ -78,17 +65,18 @@ def quantize(
     for layer, format in counted(start.items(), "layers rounded"):
         if format:
             layer.quantized(format)
-    work = sum(layer.seen.rows * layer.weight.numel() for layer in layers) / len(fitted)
+    work = sum(layer.seen.rows * layer.weight.numel() for layer in layers) / len(calibrated.fitted)
     with _simulated(model, layers) as simulations:
-        free = [layer for layer in layers if layer not in pins]
-        choice, curve = _search(_Trials(model, evaluator, simulations, choosing, free, work), start)
+        trials = _Trials(model, evaluator, simulations, calibrated)
+        costs = Costs([layer for layer in layers if layer not in pins], work, len(calibrated.choosing), trials.cost)
+        choice, curve = _search(trials, costs, start)
     for name, path in files.items():
         rounding.save(path, _of_component(choice, name))
     kept = {layer.names[-1]: choice[layer] or "none" for layer in layers if choice[layer] != layer.nearest(layer.asked)}
-    return {"share": round(_share(choice), 4), "kept": kept, "search": curve}
+    return {"share": round(_share(choice), 4), "kept": kept, "search": curve}, calibrated.unfit
 
 
-def _search(trials: _Trials, start: Choice) -> tuple[Choice, list[dict[str, float]]]:
+def _search(trials: _Trials, costs: Costs, start: Choice) -> tuple[Choice, list[dict[str, float]]]:
     tried: list[tuple[Choice, Figure]] = []
     choice: Choice | None = start
     while choice:
@@ -103,7 +91,7 @@ def _search(trials: _Trials, start: Choice) -> tuple[Choice, list[dict[str, floa
         # The margin is for the luck of this part's examples, and of the held-out ones.
         if all(figure.margin >= 2 * figure.standard_error for figure in score.figures):
             break
-        choice = trials.widened(choice)
+        choice = _widened(choice, costs)
     if choice is None:
         choice, best = max(tried, key=lambda trial: trial[1].margin)
         if best.margin < 0:
@@ -123,75 +111,78 @@ def _search(trials: _Trials, start: Choice) -> tuple[Choice, list[dict[str, floa
     return choice, curve
 
 
+def _widened(choice: Choice, costs: Costs) -> Choice | None:
+    """With the groups that cost the most for their size one format wider. `None` if none can be."""
+    while True:
+        groups = _costliest(choice, costs.known(choice))
+        # Measuring one may change the order of the rest.
+        if not any(costs.refine(group, choice) for group in groups):
+            break
+    wider = {layer: format for group in groups for layer, format in _wider(group, choice).items()}
+    return {**choice, **wider} if wider else None
+
+
+def _costliest(choice: Choice, costs: Mapping[Group, float]) -> list[Group]:
+    def merit(group: Group) -> float:
+        # From int8 to int8-weights, nothing grows, but the product loses its fast kernel.
+        growth = sum(layer.size(format) - layer.size(choice[layer]) for layer, format in _wider(group, choice).items())
+        return costs[group] / max(growth, sum(layer.weight.numel() for layer in group) / 2)
+
+    groups = []
+    result = dict(choice)
+    for group in sorted(costs, key=merit, reverse=True):
+        candidate = {**result, **_wider(group, choice)}
+        if _share(candidate) >= LEAST_SHARE:
+            result = candidate
+            groups.append(group)
+            if sum(costs[taken] for taken in groups) >= _ROUND * sum(costs.values()):
+                break
+    return groups
+
+
+def _wider(group: Group, choice: Choice) -> Choice:
+    wider: dict[Layer, str | None] = {}
+    for layer in group:
+        format = choice[layer]
+        wider[layer] = format and layer.nearest(FORMATS[format].wider)
+    return wider
+
+
 class _Trials:
-    """Scores a choice on all batches, and measures each group's cost by quantizing it alone on a few."""
+    """Runs the model in some formats, on the batches that choose them."""
 
     def __init__(
-        self,
-        model: EvaluatedModel,
-        evaluator: Evaluator,
-        simulations: Mapping[str, Simulation],
-        batches: Sequence[Batch],
-        layers: Sequence[Layer],
-        work: float,
+        self, model: EvaluatedModel, evaluator: Evaluator, simulations: Mapping[str, Simulation], calibrated: Calibrated
     ) -> None:
         self._model = model
         self._evaluator = evaluator
         self._simulations = simulations
-        self._batches = batches
-        passes = _WORK / max(work, 1)
-        self._probes = batches[: min(max(int(passes / max(len(layers), 1)), 1), _MOST_PROBES)]
-        size = math.ceil(len(layers) / max(passes / len(self._probes), _LEAST_GROUPS)) or 1
-        self._groups = [tuple(layers[start : start + size]) for start in range(0, len(layers), size)]
-        self._costs: dict[tuple[Group, tuple[str | None, ...]], float] = {}
+        self._batches = calibrated.choosing
+        self._references = list(calibrated.references)
 
     def score(self, choice: Choice) -> Score:
-        """The reference runs anew each time, since its outputs for all examples might not fit the memory."""
-        expected = self._outputs({}, self._batches)
-        return self._evaluator.score(self._batches, expected, self._outputs(choice, self._batches))
+        count = len(self._batches)
+        return self._evaluator.score(self._batches, self._expected(count), self._outputs(choice, count))
 
-    def widened(self, choice: Choice) -> Choice | None:
-        """With the groups that cost the most for their size one format wider. `None` if none can be."""
-        groups = [group for group in self._groups if any(choice[layer] for layer in group)]
-        costs = {group: self._cost(group, choice) for group in counted(groups, "groups of layers measured")}
+    def cost(self, choice: Choice, count: int) -> float:
+        """On the first `count` batches. Their references serve so often that they are kept whatever their size."""
+        for index in range(len(self._references), count):
+            self._references.append(list(self._run({}, index)))
+        return self._evaluator.cost(self._expected(count), self._outputs(choice, count))
 
-        def wider(group: Group) -> Choice:
-            return {layer: (format := choice[layer]) and layer.nearest(FORMATS[format].wider) for layer in group}
+    def _expected(self, count: int) -> Iterator[Outputs]:
+        for index in range(count):
+            yield from self._references[index] if index < len(self._references) else self._run({}, index)
 
-        def merit(group: Group) -> float:
-            # From int8 to int8-weights, nothing grows, but the product loses its fast kernel.
-            growth = sum(layer.size(format) - layer.size(choice[layer]) for layer, format in wider(group).items())
-            return costs[group] / max(growth, sum(layer.weight.numel() for layer in group) / 2)
+    def _outputs(self, choice: Choice, count: int) -> Iterator[Outputs]:
+        for index in counted(range(count), "batches run with these formats"):
+            yield from self._run(choice, index)
 
-        result = dict(choice)
-        gone = 0.0
-        for group in sorted(costs, key=merit, reverse=True):
-            if _share(candidate := {**result, **wider(group)}) >= LEAST_SHARE:
-                result = candidate
-                gone = gone + costs[group]
-                if gone >= _ROUND * sum(costs.values()):
-                    break
-        return None if result == choice else result
-
-    def _cost(self, group: Group, choice: Choice) -> float:
-        if (key := (group, tuple(choice[layer] for layer in group))) not in self._costs:
-            actual = self._outputs({layer: choice[layer] for layer in group}, self._probes)
-            cost = self._evaluator.cost(self._expected_of_probes, actual)
-            self._costs[key] = math.inf if math.isnan(cost) else cost
-        return self._costs[key]
-
-    @functools.cached_property
-    def _expected_of_probes(self) -> list[Outputs]:
-        return list(self._outputs({}, self._probes))
-
-    def _outputs(self, choice: Choice, batches: Sequence[Batch]) -> Iterator[Outputs]:
-        """With no layer in `choice`, those of the untouched model."""
-        layers = {name: _of_component(choice, name) for name in self._simulations}
-        for batch in counted(batches, "batches run with these formats") if choice else batches:
-            # Two of these run in step, so each sets its own formats before each batch.
-            for name, simulation in self._simulations.items():
-                simulation.layers = layers[name]
-            yield from self._model.outputs([batch], self._model.in_pytorch if choice else None)
+    def _run(self, choice: Choice, index: int) -> Iterator[Outputs]:
+        """A trial and its reference run in step, so each sets its own formats before each batch."""
+        for name, simulation in self._simulations.items():
+            simulation.layers = _of_component(choice, name)
+        return self._model.outputs([self._batches[index]], self._model.in_pytorch)
 
 
 @contextlib.contextmanager

@@ -87,11 +87,13 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
     traces = {}
     calibration = None
     mixed_precision = None
+    unfit = None
     if captured and not adopted:
         traces = {spec.name: export.trace_step(captured, spec, [supported]) for spec in specs}
         if formats := metadata.quantize:
             calibration = quantize.quantize_step(captured, {name: traces[name] for name in formats}, metadata, backend)
             mixed_precision = quantize.record_step(calibration)
+            unfit = quantize.unfit_step(calibration)
     for index, spec in enumerate(specs):
         if adopted:
             earlier, graph = adopt.graph_steps(adopted, adopted.graphs[index], captured, [supported])
@@ -149,9 +151,9 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
     # The graphs' quality goes into `onnx/`. Where engines run on a GPU, their own goes into the manifest.
     of_graphs = of_engines = None
     if captured and captured.model.evaluation_data:
-        of_graphs = quality.quality_step(captured, graphs, metadata, plan.limits)
+        of_graphs = quality.quality_step(captured, graphs, metadata, plan.limits, unfit)
         if backend and comparisons and plan.level == "engine" and backend.target.gpus:
-            of_engines = quality.quality_step(captured, graphs, metadata, plan.limits, backend, engines)
+            of_engines = quality.quality_step(captured, graphs, metadata, plan.limits, unfit, backend, engines)
 
     # Nothing is copied into the output folder until every component has passed.
     passed = [*engines, *comparisons, built_program, gpu_memory, compared_program, compared_stream]
@@ -184,7 +186,7 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
     steps: list[Step[object]] = [
         supported,
         *parts,
-        *filter(None, [calibration, mixed_precision]),
+        *filter(None, [calibration, mixed_precision, unfit]),
         *graphs,
         *program_parts,
         traced_program,

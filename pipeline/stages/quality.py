@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,10 +27,14 @@ def quality_step(
     graphs: Sequence[Step[Graph]],
     metadata: Metadata,
     limits: Mapping[str, float],
+    unfit: Step[Mapping[str, int]] | None,
     backend: Backend | None = None,
     engines: Sequence[Step[Built]] = (),
 ) -> Step[Quality]:
-    """Without a `backend`, the graphs run as the backend `onnxruntime` would run them."""
+    """Without a `backend`, the graphs run as the backend `onnxruntime` would run them.
+
+    `unfit` is from a step that has run the calibration part already: by cause, the examples that it skipped.
+    """
     evaluation_data = captured.model.evaluation_data
     assert evaluation_data is not None
 
@@ -38,6 +44,7 @@ def quality_step(
             Candidate(values(graph), values(engine).files, backend or OnnxRuntimeBackend())
             for graph, engine in zip(graphs, executed, strict=True)
         ]
+        skipped = values(unfit) if unfit else None
         inputs = {
             **captured.model.inputs,
             **evaluation_data.inputs,
@@ -50,7 +57,7 @@ def quality_step(
         memory = sum(candidate.graph.size for candidate in candidates)
         gpu = candidates[0].gpu or captured.model.gpu
         return Job(
-            functools.partial(_quality, captured, candidates, metadata.updated(verify=limits)),
+            functools.partial(_quality, captured, candidates, metadata.updated(verify=limits), skipped),
             lambda entry: data_of(entry, dict[str, Any]),
             inputs,
             reads=[*captured.model.reads, *(file for candidate in candidates for file in candidate.files.values())],
@@ -59,10 +66,16 @@ def quality_step(
         )
 
     name = "engine quality" if backend else "quality"
-    return Step(name, None, prepare, [*graphs, *engines])
+    return Step(name, None, prepare, [*graphs, *engines, *filter(None, [unfit])])
 
 
-def _quality(captured: Captured, candidates: Sequence[Candidate], metadata: Metadata, folder: Path) -> Quality:
+def _quality(
+    captured: Captured,
+    candidates: Sequence[Candidate],
+    metadata: Metadata,
+    unfit: Mapping[str, int] | None,
+    folder: Path,
+) -> Quality:
     from pipeline.export.reference import on_device
     from pipeline.quality.evaluation import EvaluatedModel
     from pipeline.quality.gate import measure_quality
@@ -73,7 +86,11 @@ def _quality(captured: Captured, candidates: Sequence[Candidate], metadata: Meta
     specs = {candidate.graph.spec.name: candidate.graph.spec for candidate in candidates}
     model = EvaluatedModel(subject, metadata, specs, captured.model.source.config.seed)
     runs = in_turn(candidates, metadata)
-    work = functools.partial(measure_quality, model, runs, captured.data(), evaluation_data.settings, folder)
+    data = captured.data()
+    if unfit is not None:
+        skipped = collections.Counter(data.skipped) + collections.Counter(unfit)
+        data = dataclasses.replace(data, calibration=(), skipped=dict(skipped))
+    work = functools.partial(measure_quality, model, runs, data, evaluation_data.settings, folder)
     return on_device(subject, captured.model.device, work) | {
         "measured_on": "engine" if candidates[0].gpu else "graph",
         "simulated": [] if candidates[0].gpu else _simulated(candidates),

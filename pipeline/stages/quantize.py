@@ -35,6 +35,14 @@ class Calibration:
     files: Mapping[str, Stored]
     #: The layers that were kept in higher precision, and the search that found them.
     record: Mapping[str, Any]
+    #: By cause, how many examples of the calibration part the bundle does not take.
+    unfit: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class _Searched:
+    record: dict[str, Any]
+    unfit: dict[str, int]
 
 
 def quantize_step(
@@ -51,7 +59,8 @@ def quantize_step(
     choices = choices_for(backend.target.backend if backend else captured.model.source.config.backend)
 
     def result(entry: Entry) -> Calibration:
-        return Calibration({name: files_of(entry)[_file(name)] for name in traces}, data_of(entry, dict[str, Any]))
+        found = data_of(entry, _Searched)
+        return Calibration({name: files_of(entry)[_file(name)] for name in traces}, found.record, found.unfit)
 
     def prepare(values: Values) -> Job[Calibration]:
         graphs = {name: files_of(values(trace))[specs[name].onnx] for name, trace in traces.items()}
@@ -109,6 +118,11 @@ def record_step(calibration: Step[Calibration]) -> Step[Mapping[str, Any]]:
     return derived("mixed precision", None, lambda values: values(calibration).record, [calibration])
 
 
+def unfit_step(calibration: Step[Calibration]) -> Step[Mapping[str, int]]:
+    """What the search found of its examples, so that `quality` need not run them again."""
+    return derived("unfit examples", None, lambda values: values(calibration).unfit, [calibration])
+
+
 def _simulated(layers: Path, module: nn.Module) -> contextlib.AbstractContextManager[None]:
     from pipeline.quantize import component, rounding
 
@@ -151,7 +165,7 @@ def _file(component: str) -> str:
 
 def _quantize(
     captured: Captured, graphs: Mapping[str, Path], metadata: Metadata, choices: Choices, folder: Path
-) -> object:
+) -> _Searched:
     from pipeline.export.reference import on_device
     from pipeline.quality.evaluation import EvaluatedModel
     from pipeline.quantize.search import quantize
@@ -164,4 +178,5 @@ def _quantize(
     )
     files = {name: folder / _file(name) for name in graphs}
     work = functools.partial(quantize, model, graphs, captured.data(), evaluation_data.settings, files, choices, folder)
-    return on_device(subject, captured.model.device, work)
+    record, unfit = on_device(subject, captured.model.device, work)
+    return _Searched(record, dict(unfit))
