@@ -11,7 +11,7 @@ from pipeline.config import Config
 from pipeline.errors import InputError
 from pipeline.family.end_to_end import Postprocessing
 from pipeline.family.subject import Subject
-from pipeline.recipes.huggingface.export.end_to_end import classification
+from pipeline.recipes.huggingface.export.end_to_end import classification, depth, detection, segmentation
 from pipeline.recipes.huggingface.export.end_to_end.preprocessing import with_preprocessing
 from pipeline.recipes.huggingface.runtime.tasks import task_of
 
@@ -19,6 +19,10 @@ from pipeline.recipes.huggingface.runtime.tasks import task_of
 _POSTPROCESSING: dict[str, Callable[[PreTrainedModel, BaseImageProcessor], Postprocessing]] = {
     "ImageClassification": classification.postprocessing,
     "ImageClassificationWithTeacher": classification.postprocessing,
+    "ObjectDetection": detection.postprocessing,
+    "SemanticSegmentation": segmentation.postprocessing,
+    "UniversalSegmentation": segmentation.postprocessing,
+    "DepthEstimation": depth.postprocessing,
 }
 
 
