@@ -366,6 +366,8 @@ class Config(Section):
     #: The user's own steps before and after the model: functions, as `model.factory` names one.
     preprocess: Text | None = None
     postprocess: Text | None = None
+    #: The most rows of an output whose size depends on values.
+    max_results: Count | None = None
     #: By component, with `default` for the rest.
     precision: dict[str, Precision] = {}
     backend: BackendName = "auto"

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.contract.documents import digest_of
 from pipeline.contract.files import assert_plain_name
 from pipeline.contract.formats import FORMATS
-from pipeline.contract.tensors import TensorSpec
+from pipeline.contract.tensors import TensorSpec, read_outputs
 
 #: Where an assertion fails in a graph that gives no floats, its first output of integers holds this in place of NaN.
 FAILED_INTEGER = -(2**31)
@@ -73,7 +73,7 @@ class ComponentSpec:
             engine=assert_plain_name(data["engine"]),
             precision=data["precision"],
             inputs=tuple(map(TensorSpec.from_json, data["inputs"])),
-            outputs=tuple(map(TensorSpec.from_json, data["outputs"])),
+            outputs=read_outputs(data["outputs"]),
             samples=None if samples is None else assert_plain_name(samples),
             weights_digest=data.get("weights_digest"),
             call=data.get("call"),

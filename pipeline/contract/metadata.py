@@ -288,7 +288,16 @@ def schema_of(document: Mapping[str, object]) -> int:
     wiring = document.get("wiring")
     if isinstance(wiring, Mapping) and "in_place" in wiring:
         return 3
+    if _has_padding(document.get("components")) or _has_padding(document.get("program")):
+        return 3
     return 2 if any(key in document for key in KEYS_OF_SCHEMA_2) else EXPORT_METADATA_SCHEMA_VERSION
+
+
+def _has_padding(part: object) -> bool:
+    """Whether a part of the file, which may be damaged, describes a padded tensor."""
+    if isinstance(part, Mapping):
+        return {"shape", "dtype", "padding"} <= part.keys() or any(map(_has_padding, part.values()))
+    return isinstance(part, list) and any(map(_has_padding, part))
 
 
 def key_of_axis(recipe: object, axis: str) -> str:
@@ -371,7 +380,8 @@ def validate_export_metadata(
         found = "no schema_version" if version is None else f"schema_version {version!r}"
         raise ValueError(
             f"{subject} has {found}, and this release reads 1, or 2 with {', '.join(KEYS_OF_SCHEMA_2)}, or 3 with "
-            "wiring.in_place. Export the model again, or upgrade enginesmith if a later release wrote the file."
+            "wiring.in_place or a padded output. Export the model again, or upgrade enginesmith if a later release "
+            "wrote the file."
         )
     required = _required_keys(metadata)
     if missing := [key for key in required if key not in metadata]:

@@ -15,7 +15,7 @@ from pipeline.contract.files import assert_plain_name
 from pipeline.contract.metadata import Metadata
 from pipeline.contract.profiles import AxisRange, read_program_axes
 from pipeline.contract.state import STATE_FILES, StreamState
-from pipeline.contract.tensors import TensorSpec, axes_of
+from pipeline.contract.tensors import TensorSpec, axes_of, read_outputs
 from pipeline.errors import BundleError
 
 #: `normal` has mean 0 and variance 1. `uniform` lies in [0, 1).
@@ -118,7 +118,7 @@ class Program:
         """Read a program without judging it. `assert_sound` does that."""
         return cls(
             inputs=tuple(map(TensorSpec.from_json, data["inputs"])),
-            outputs=tuple(map(TensorSpec.from_json, data["outputs"])),
+            outputs=read_outputs(data["outputs"]),
             calls=tuple(
                 Call(_text(call["component"]), _names(call["inputs"]), _names(call["outputs"]))
                 for call in data["calls"]

@@ -18,7 +18,7 @@ from pipeline.contract.bundle import Contents
 from pipeline.contract.chain import chain_of
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.program import NoProgram, Program
-from pipeline.contract.tensors import TensorSpec
+from pipeline.contract.tensors import TensorSpec, own_outputs
 from pipeline.errors import InputError, StageError, nearest
 from pipeline.family.policy import Policy
 from pipeline.family.protocol import Answer, BundleFamily, Question
@@ -119,7 +119,7 @@ class Bundle(Mapping[str, LoadedComponent]):
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """What `run` gives. `InputError` if the bundle cannot run as a whole."""
-        return self._loaded_program().program.outputs
+        return own_outputs(self._loaded_program().program.outputs)
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """Run the whole model once. A model with state starts from its first state, and nothing is kept.

@@ -14,8 +14,9 @@ from pipeline.backends.schedule import Checks
 from pipeline.contract.chain import CHAIN, Chain
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import Metadata
+from pipeline.contract.tensors import own_outputs
 from pipeline.errors import InputError, nearest
-from pipeline.runtime import values
+from pipeline.runtime import results, values
 from pipeline.runtime.shapes import InputRules
 from pipeline.runtime.streams import FROM_BUNDLE, DeviceToHostStream, HostToDeviceStream, Stream, Streams
 
@@ -39,7 +40,8 @@ class LoadedComponent:
     ) -> None:
         self.name = spec.name
         self.inputs = Streams([HostToDeviceStream(FROM_BUNDLE, spec.name, tensor) for tensor in spec.inputs])
-        self.outputs = Streams([DeviceToHostStream(FROM_BUNDLE, spec.name, tensor) for tensor in spec.outputs])
+        given = own_outputs(spec.outputs)
+        self.outputs = Streams([DeviceToHostStream(FROM_BUNDLE, spec.name, tensor) for tensor in given])
         self._tensors = {tensor.name: tensor for tensor in spec.inputs}
         self._rules = InputRules(spec.inputs, metadata.ranges_of(spec.inputs), metadata.batch_size, spec.name)
         self._engine: Engine | None = engine
@@ -57,11 +59,13 @@ class LoadedComponent:
             inputs: NumPy arrays or torch tensors, by name or by stream. They are never cast.
 
         Returns:
-            The outputs by name: tensors if any input is one, else arrays.
+            The outputs by name: tensors if any input is one, else arrays. One whose size depends on values has its
+            true rows.
 
         Raises:
             InputError: A name, dtype or shape does not fit, or the bundle is closed. Or an index lies outside its
-                table, an assertion of the model's fails, or the result is NaN though no input is.
+                table, an assertion of the model's fails, or the result is NaN though no input is. Or there are more
+                results than `max_results`.
             StageError: The engine failed.
         """
         engine = self._open_engine()
@@ -83,6 +87,7 @@ class LoadedComponent:
         values.check_indices(self.name, self._checks.index_ranges, named)
         outputs = engine.run(named)
         values.check_outputs(self._spec, self._checks.watched, named, outputs)
+        outputs = results.trimmed(self.name, self._spec.outputs, outputs)
         tensors = [value for value in named.values() if arrays.is_tensor(value)]
         if not tensors:
             return {name: arrays.to_numpy(value) for name, value in outputs.items()}

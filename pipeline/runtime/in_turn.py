@@ -9,6 +9,7 @@ from pipeline.backends.arrays import Array
 from pipeline.backends.protocol import Engine
 from pipeline.backends.schedule import CastStep, EngineStep, Schedule
 from pipeline.runtime import values
+from pipeline.runtime.results import check_counts
 
 
 def run_in_turn(
@@ -47,5 +48,6 @@ def _call(step: EngineStep, engine: Engine, known: dict[str, Array], given: Cont
         values.check_indices(spec.name, {shown: index_range}, {shown: feed[name]})
     results = engine.run(feed)
     values.check_outputs(spec, checks.watched, feed, results, makes_state=step.makes_state)
+    check_counts(spec.name, spec.outputs, results)
     for name, value in step.outputs.items():
         known[value] = arrays.to_numpy(results[name])

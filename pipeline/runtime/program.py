@@ -20,6 +20,7 @@ from pipeline.contract.tensors import TensorSpec
 from pipeline.errors import BundleError, InputError, nearest, summary
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.in_turn import run_in_turn
+from pipeline.runtime.results import trimmed
 from pipeline.runtime.shapes import InputRules
 from pipeline.runtime.values import check_streamed
 
@@ -91,6 +92,10 @@ class LoadedProgram:
         if len(given) < len(self._given):
             given |= self._left_out(given, sizes, seed)
             self._check_shapes(given)
+        outputs, next_state = self._run(given)
+        return trimmed("the model", self.program.outputs, outputs), next_state
+
+    def _run(self, given: Mapping[str, Shaped]) -> tuple[dict[str, Array], HeldState]:
         if self._on_device is None:
             return run_in_turn(
                 self._schedule, self._engines, {name: arrays.to_numpy(value) for name, value in given.items()}

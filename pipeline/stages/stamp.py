@@ -139,6 +139,7 @@ def _stamp(metadata: Metadata, graphs: Sequence[Graph], program: Exported, model
         components={graph.spec.name: graph.spec.published().to_json() for graph in graphs},
         files={name: file.record.to_json() for name, file in sorted(files.items())},
     )
+    whole = whole.updated(schema_version=schema_of(whole))
     return Export(whole, store_bytes(scratch / METADATA_FILE, dump_json(whole.to_json())), graphs, model_files, stored)
 
 
