@@ -43,13 +43,16 @@ REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 def write_samples_of(
     spec: ComponentSpec, module: nn.Module, calls: Sequence[Recorded], folder: Path, *, may_widen: bool
 ) -> ComponentSpec:
-    """Write a component's samples, and return its spec. With `may_widen`, that may have more inputs in fp32."""
+    """Write a component's samples, and return its spec. With `may_widen`, that may have more inputs in fp32.
+
+    Where those are not the calls themselves, the calls are written too, for the export's proof. That one has the
+    model, and so finds PyTorch's own error in fp32 itself, if it needs it.
+    """
     tensors = (*calls[0].inputs.values(), *module.parameters(), *module.buffers())
-    with_errors = (
-        _with_precision_errors if torch.float64 in {tensor.dtype for tensor in tensors} else _with_rounding_errors
-    )
-    recorded = [Sample(precision.stored(call.inputs), precision.stored(call.outputs)) for call in calls]
-    whole = with_errors(spec.in_fp32(), module, recorded)
+    has_float64 = torch.float64 in {tensor.dtype for tensor in tensors}
+    whole = _distinct([Sample(precision.stored(call.inputs), precision.stored(call.outputs)) for call in calls])
+    if has_float64:
+        whole = _with_precision_errors(spec.in_fp32(), module, whole)
     samples = with_small_inputs(
         spec.name, lambda inputs: precision.stored(precision.recompute(module, spec, inputs)), whole
     )
@@ -57,11 +60,26 @@ def write_samples_of(
         samples = _with_precision_errors(spec, module, samples)
         spec, samples = _keep_inputs_in_fp32(spec, module, samples) if may_widen else (spec, samples)
     elif samples is not whole:
-        samples = with_errors(spec, module, samples)
+        samples = (_with_precision_errors if has_float64 else _with_rounding_errors)(spec, module, samples)
+    elif not has_float64:
+        samples = whole = _with_rounding_errors(spec, module, whole)
     write_samples(folder / str(spec.samples), samples := with_small_outputs(samples))
     if samples is not whole:
         write_samples(folder / whole_samples_file(spec.name), whole)
     return spec
+
+
+def _distinct(samples: Sequence[Sample]) -> list[Sample]:
+    """A component that no axis reaches may get the same call at several sizes of the model. One of those is enough."""
+
+    def same(one: Arrays, other: Arrays) -> bool:
+        return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+    kept: list[Sample] = []
+    for sample in samples:
+        if not any(same(sample.inputs, other.inputs) and same(sample.outputs, other.outputs) for other in kept):
+            kept.append(sample)
+    return kept
 
 
 def write_made_up_samples(
@@ -111,27 +129,19 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
     return unrounded
 
 
+def with_rounding_error(spec: ComponentSpec, module: nn.Module, floors: Mapping[str, float], sample: Sample) -> Sample:
+    """A sample with PyTorch's own error in fp32. `floors` are those of all the component's samples."""
+    return with_own_errors(
+        sample, _by_jitter(spec, module, sample, floors), _by_exact_sums(spec, module, sample, floors)
+    )
+
+
 def _with_rounding_errors(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> list[Sample]:
     """PyTorch's own error in fp32. Some models magnify rounding: wav2vec2 on long clips, others at a few tokens."""
     floors = _floors(samples)
-
-    def moved(sample: Sample, inputs: Mapping[str, arrays.Tensor], mode: TorchFunctionMode) -> dict[str, Errors]:
-        try:
-            outputs = precision.stored(precision.emulate(module, spec.in_fp32(), inputs, mode))
-        except REFUSALS:
-            return {}  # It takes exact values only, as for a mask of floats.
-        return {
-            name: compare.as_rounding(errors)
-            for name, errors in errors_of(outputs, sample, floors, strict=True).items()
-        }
-
-    def by_jitter(sample: Sample) -> dict[str, Errors]:
-        inputs = reference.jittered({name: arrays.to_tensor(array) for name, array in sample.inputs.items()})
-        return moved(sample, inputs, precision.JitteredLookups())
-
     is_large = sum(parameter.numel() for parameter in module.parameters()) > _LARGE
     scouts = [max(samples, key=lambda sample: _size(sample.inputs))] if is_large else samples
-    scouted = {id(scout): by_jitter(scout) for scout in scouts}
+    scouted = {id(scout): _by_jitter(spec, module, scout, floors) for scout in scouts}
     if (
         compare.worst_of(output_errors for errors in scouted.values() for output_errors in errors.values()).relative
         < CALM
@@ -139,10 +149,42 @@ def _with_rounding_errors(spec: ComponentSpec, module: nn.Module, samples: Seque
         return list(samples)
     return [
         with_own_errors(
-            sample, scouted.get(id(sample)) or by_jitter(sample), moved(sample, sample.inputs, precision.ExactSums())
+            sample,
+            scouted.get(id(sample)) or _by_jitter(spec, module, sample, floors),
+            _by_exact_sums(spec, module, sample, floors),
         )
         for sample in samples
     ]
+
+
+def _by_jitter(
+    spec: ComponentSpec, module: nn.Module, sample: Sample, floors: Mapping[str, float]
+) -> dict[str, Errors]:
+    inputs = reference.jittered({name: arrays.to_tensor(array) for name, array in sample.inputs.items()})
+    return _moved(spec, module, inputs, precision.JitteredLookups(), sample, floors)
+
+
+def _by_exact_sums(
+    spec: ComponentSpec, module: nn.Module, sample: Sample, floors: Mapping[str, float]
+) -> dict[str, Errors]:
+    return _moved(spec, module, sample.inputs, precision.ExactSums(), sample, floors)
+
+
+def _moved(
+    spec: ComponentSpec,
+    module: nn.Module,
+    inputs: Mapping[str, arrays.Tensor],
+    mode: TorchFunctionMode,
+    sample: Sample,
+    floors: Mapping[str, float],
+) -> dict[str, Errors]:
+    """How far the result lies from the sample's, on these inputs and under this mode."""
+    try:
+        outputs = precision.stored(precision.emulate(module, spec.in_fp32(), inputs, mode))
+    except REFUSALS:
+        return {}  # It takes exact values only, as for a mask of floats.
+    errors = errors_of(outputs, sample, floors, strict=True)
+    return {name: compare.as_rounding(error) for name, error in errors.items()}
 
 
 def _with_precision_errors(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> list[Sample]:

@@ -57,8 +57,6 @@ def start(mode: str, folder: Path) -> subprocess.Popen[bytes]:
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
-        # Steps share the cores. A thread of torch that spins for its partner can make small products 20 times slower.
-        "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE"),
     }
     with (folder / "output").open("ab") as output:
         return subprocess.Popen(

@@ -70,6 +70,8 @@ class LocalExecutor:
         self._reserve = min(_LAST_RESERVE, self._total // 10)
         self._changed = threading.Condition()
         self._running: list[_Running] = []
+        #: For each task that waits for room, the key of its host.
+        self._waiting: list[bytes | None] = []
         self._hosts: dict[bytes, _Host] = {}
         #: The memory that each host held, which it needs again if it was dropped.
         self._host_sizes: dict[bytes, int] = {}
@@ -102,8 +104,10 @@ class LocalExecutor:
     @contextlib.contextmanager
     def _admitted(self, task: Task, host_key: bytes | None) -> Iterator[_Running]:
         with self._changed:
+            self._waiting.append(host_key)
             while not self._closed and not self._has_room(task, host_key):
                 self._changed.wait(0.25)
+            self._waiting.remove(host_key)
             if self._closed:
                 raise Cancelled
             taken = {running.rank for running in self._running}
@@ -124,9 +128,14 @@ class LocalExecutor:
         )
         if clashes or len(self._running) >= self._jobs:
             return False
+        # Loading a large model takes a minute. So a dropped one waits for the tasks that it made room for, and a
+        # loaded one is not dropped while a task waits for it.
+        was_dropped = host_key in self._host_sizes and host_key not in self._hosts
+        if was_dropped and None in self._waiting:
+            return False
         if self._fits(task, host_key):
             return True
-        if self._running:
+        if self._running or (host_key not in self._hosts and any(key in self._hosts for key in self._waiting)):
             return False
         # It runs alone. A model that it does not need is dropped, and loaded again if a later step needs it.
         for key in [key for key, host in self._hosts.items() if key != host_key and not host.users]:

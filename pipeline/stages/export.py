@@ -209,6 +209,7 @@ def _prove(
     from pipeline.export import probes
     from pipeline.export.axes import around
     from pipeline.export.layout import Layout
+    from pipeline.export.sampling import with_rounding_error
     from pipeline.verify.branches import verify_branches
     from pipeline.verify.divergence import locate_fault
     from pipeline.verify.proof import run_with_model_weights
@@ -222,20 +223,33 @@ def _prove(
     has_whole = whole_samples_file(spec.name) in captured.samples
     samples = samples_in(captured.samples, whole_samples_file(spec.name) if has_whole else spec.samples)
     gate = gate_of(spec, samples, limits)
+    has_errors = any(sample.own_errors for sample in samples)
+    with_error = None if has_errors else functools.partial(with_rounding_error, spec, module, gate.floors)
+
+    @functools.cache
+    def with_errors() -> Sequence[Sample]:
+        """PyTorch's own error takes two more calls for each sample, and matters only beyond the least limits."""
+        return list(map(with_error, samples)) if with_error else samples
+
     usual = {axis: summary.ranges[axis].opt for axis in summary.sampled_axes}
     for probe in layout.probes:
         others = around(summary.ranges, {axis: size for axis, size in probe.sizes.items() if axis in usual}, usual)
         sample = probes.sample_at(captured.model.load(), spec, probe.sizes, others, summary.batch_size, samples[0])
-        if sample and (fault := fault_in(spec, run, sample, gate)):
+        if sample is None or not fault_in(spec, run, sample, gate):
+            continue
+        gate = gate_of(spec, with_errors(), limits)
+        if fault := fault_in(spec, run, sample, gate):
             raise probes.refusal(spec, probe, fault)
     try:
         if has_whole or always:
-            verify_component(spec, run, samples, {axis: summary.ranges[axis] for axis in axes_of(spec.inputs)}, limits)
+            ranges = {axis: summary.ranges[axis] for axis in axes_of(spec.inputs)}
+            verify_component(spec, run, samples, ranges, limits, with_error)
     except VerificationError as error:
         _write(module, spec, traced, folder)
-        place = locate_fault(module, spec, folder_spans(folder), samples, limits)
+        place = locate_fault(module, spec, folder_spans(folder), with_errors(), limits)
         raise VerificationError(f"{error.cause}\n  {place}", error.remedy) from error
-    verify_branches(spec, traced.folder / spec.onnx, module, layout, samples, limits)
+    if layout.branches:
+        verify_branches(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
 
 
 def write_graph(captured: Captured, spec: ComponentSpec, traced: Entry, folder: Path) -> Traced:

@@ -34,8 +34,6 @@ def verify_branches(
     Raises:
         VerificationError: They differ on a side, or PyTorch has no result there for any sample.
     """
-    if not layout.branches:
-        return
     for sides in itertools.product((True, False), repeat=max(layout.branches.values()) + 1):
         side = "the side " + ", then ".join(map(str, sides)) + " of torch.cond"
         references = _references(spec, module, samples, sides)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,31 @@ def make_gate(
     """`own` holds PyTorch's errors in that precision."""
     worst = {name: compare.worst_of(call.errors[name] for call in own if name in call.errors) for name in floors}
     return Gate({name: compare.limits_for(precision, worst[name], chosen) for name in floors}, floors, precision)
+
+
+def widened(
+    gate: Gate,
+    calls: Sequence[Measured],
+    own_errors_in: Callable[[int], Iterable[Measured]],
+    chosen: Mapping[str, float],
+) -> Gate:
+    """Widen a gate by PyTorch's own error in one call after another, the failing ones first, until all pass.
+
+    Each call can only widen it further. So it fails exactly what a gate from all calls would, and seldom needs any.
+
+    Args:
+        gate: With the least limits.
+        calls: What is to be judged.
+        own_errors_in: Runs PyTorch to find its own errors in the call with this index.
+        chosen: The limits that the config set.
+    """
+    own: list[Measured] = []
+    for index in sorted(range(len(calls)), key=lambda index: gate.fault([calls[index]]) is None):
+        if not gate.fault(calls):
+            break
+        own += own_errors_in(index)
+        gate = make_gate(gate.precision, gate.floors, own, chosen)
+    return gate
 
 
 def assert_precision_serves(name: str, gate: Gate, own: Sequence[Measured], setting: str) -> None:

@@ -14,7 +14,7 @@ from pipeline.errors import StageError, VerificationError
 from pipeline.pace import counted
 from pipeline.runtime.values import RefusedValues
 from pipeline.store.samples import Sample
-from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
+from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate, widened
 
 Run = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
@@ -27,8 +27,12 @@ def verify_component(
     samples: Sequence[Sample],
     ranges: Mapping[str, AxisRange],
     chosen: Mapping[str, float],
+    with_own_errors: Callable[[Sample], Sample] | None = None,
 ) -> dict[str, Any]:
-    """Compare a component with PyTorch on every sample, and return the record of that."""
+    """Compare a component with PyTorch on every sample, and return the record of that.
+
+    `with_own_errors` is for samples that do not hold PyTorch's own errors. It is called only while one fails.
+    """
     samples = _covering(spec, samples, ranges)
     gate = gate_of(spec, samples, chosen)
     assert_precision_serves(spec.name, gate, own_errors(spec, samples), f"precision.{spec.name}")
@@ -40,6 +44,8 @@ def verify_component(
         except (StageError, RefusedValues) as error:
             sizes = format_sizes(sizes_of(spec.inputs, sample.shapes))
             raise VerificationError(f"{spec.name} fails at {sizes}, where PyTorch runs.\n  {error}", remedy) from error
+    if with_own_errors:
+        gate = widened(gate, calls, lambda index: own_errors(spec, [with_own_errors(samples[index])]), chosen)
     if fault := gate.fault(calls):
         raise VerificationError(f"{spec.name} does not match PyTorch in {fault}.", remedy)
     return gate.summary(calls)

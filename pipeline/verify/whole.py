@@ -24,7 +24,7 @@ from pipeline.family.subject import Subject
 from pipeline.pace import counted
 from pipeline.runtime.attach import Run, attached
 from pipeline.store.samples import Arrays
-from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
+from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate, widened
 from pipeline.wiring import structure
 
 _NAME = "the whole model"
@@ -46,11 +46,9 @@ class _Calls:
         self.expected = self.results("")
         self.floors = compare.noise_floors(self.expected)
 
-    def results(
-        self, how: str, change: Callable[[Mapping[str, object]], Mapping[str, object]] = lambda inputs: inputs
-    ) -> list[Arrays]:
+    def results(self, how: str) -> list[Arrays]:
         cases = counted(self.cases, f"calls made of {_NAME} {how or 'in PyTorch'}")
-        return [self._result(index, sizes, change(inputs), how) for index, (sizes, inputs) in enumerate(cases)]
+        return [self._result(index, sizes, inputs, how) for index, (sizes, inputs) in enumerate(cases)]
 
     def measure(self, precision: str, actual: Sequence[Arrays]) -> list[Measured]:
         if any(outputs.keys() != expected.keys() for outputs, expected in zip(actual, self.expected, strict=True)):
@@ -63,14 +61,16 @@ class _Calls:
 
     def fp32_gate(self, calls: Sequence[Measured], chosen: Mapping[str, float]) -> Gate:
         """Only a failure is worth the calls that show whether the model magnifies rounding."""
-        if not (gate := make_gate("fp32", self.floors, [], chosen)).fault(calls):
-            return gate
-        with precision.JitteredLookups():
-            moved = self.measure("fp32", self.results("", reference.jittered))
-        with precision.ExactSums():
-            moved += self.measure("fp32", self.results(""))
-        own = [Measured(call.sizes, {key: compare.as_rounding(e) for key, e in call.errors.items()}) for call in moved]
-        return make_gate("fp32", self.floors, own, chosen)
+        gate = make_gate("fp32", self.floors, [], chosen)
+        return widened(gate, calls, functools.partial(self._rounding_errors, gate), chosen)
+
+    def _rounding_errors(self, gate: Gate, index: int) -> Iterator[Measured]:
+        sizes, inputs = self.cases[index]
+        for mode, given in ((precision.JitteredLookups(), reference.jittered(inputs)), (precision.ExactSums(), inputs)):
+            with mode:
+                outputs = self._result(index, sizes, given, "")
+            moved = gate.measure(sizes, outputs, self.expected[index])
+            yield Measured(sizes, {name: compare.as_rounding(errors) for name, errors in moved.errors.items()})
 
     def _result(self, index: int, sizes: Sizes, inputs: Mapping[str, object], how: str) -> Arrays:
         reference.seed_everything(self.seed, "noise", index)
