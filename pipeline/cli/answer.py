@@ -20,7 +20,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("bundle")
 @click.option("--text", "texts", multiple=True, help="A prompt, or a text to classify or embed. Twice for a pair.")
-@click.option("--image", "images", multiple=True, type=_FILE, metavar="FILE")
+@click.option(
+    "--image", "images", multiple=True, type=_FILE, metavar="FILE", help="Several for a model that generates."
+)
 @click.option("--audio", "sounds", multiple=True, type=_FILE, metavar="FILE")
 @click.option(
     "--max-new-tokens",
@@ -53,9 +55,9 @@ def run(
 
     if not (texts or images or sounds):
         raise InputError("there is nothing to answer.", "Pass --text, --image or --audio.")
-    if len(texts) > 2 or len(images) > 1 or len(sounds) > 1:
+    if len(texts) > 2 or len(sounds) > 1:
         raise InputError(
-            "run answers one question, of at most two texts, one image and one sound.",
+            "run answers one question, of at most two texts and one sound.",
             "Run it once for each, or call bundle.answer from Python.",
         )
     with unchanged(bundle):
@@ -64,7 +66,7 @@ def run(
     with loaded:
         answer = loaded.answer(
             *texts,
-            image=images[0] if images else None,
+            image=images,
             audio=sounds[0] if sounds else None,
             max_new_tokens=max_new_tokens,
             language=language,

@@ -40,6 +40,8 @@ class Question:
     language: str | None = None
     #: Whether the answer is to say when each part of `audio` is spoken.
     timestamps: bool = False
+    #: Those after `image`, for a model that takes pictures among its text.
+    more_images: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         if self.text is None and not (self.image or self.audio):
@@ -49,7 +51,7 @@ class Question:
         for name, text in (("text", self.text), ("text_pair", self.text_pair), ("language", self.language)):
             if text is not None:
                 _assert_is_text(name, text)
-        for path in (self.image, self.audio):
+        for path in (self.image, *self.more_images, self.audio):
             if path is not None and not path.exists():
                 raise InputError(f"{path} does not exist.", "Give the path of an image or a sound.")
         count = self.max_new_tokens

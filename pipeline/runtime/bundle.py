@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from pipeline.backends.selection import backend_of
 from pipeline.contract.bundle import Contents
 from pipeline.contract.chain import chain_of
 from pipeline.contract.components import ComponentSpec
+from pipeline.contract.kv_cache import IMAGE_LEN
 from pipeline.contract.program import NoProgram, Program
 from pipeline.contract.tensors import TensorSpec, own_outputs
 from pipeline.errors import InputError, StageError, nearest
@@ -186,7 +187,7 @@ class Bundle(Mapping[str, LoadedComponent]):
         text: str | None = None,
         text_pair: str | None = None,
         *,
-        image: str | os.PathLike[str] | None = None,
+        image: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         audio: str | os.PathLike[str] | None = None,
         max_new_tokens: int | None = None,
         language: str | None = None,
@@ -197,7 +198,7 @@ class Bundle(Mapping[str, LoadedComponent]):
         Args:
             text: A prompt, or a text to classify or embed.
             text_pair: A second text, such as the context of a question.
-            image, audio: Files.
+            image, audio: Files. A vision-language model also takes a list of images.
             max_new_tokens: By default the checkpoint's own limit or else 128, as far as that fits.
             language: For Whisper, the code or the English name of the language that is spoken.
             timestamps: Whether to give `segments`, with the times at which they are spoken.
@@ -209,10 +210,14 @@ class Bundle(Mapping[str, LoadedComponent]):
             InputError: The model does not take these arguments, or the bundle carries no processor for them.
             BundleError: A file has changed since the bundle was loaded.
         """
+        images = [Path(image)] if isinstance(image, str | os.PathLike) else [Path(path) for path in image or ()]
+        if len(images) > 1 and IMAGE_LEN not in self._contents.metadata.axes:
+            raise InputError(f"this model takes at most one image, not {len(images)}.", "Ask once for each.")
         question = Question(
             text=text,
             text_pair=text_pair,
-            image=None if image is None else Path(image),
+            image=images[0] if images else None,
+            more_images=tuple(images[1:]),
             audio=None if audio is None else Path(audio),
             max_new_tokens=max_new_tokens,
             language=language,

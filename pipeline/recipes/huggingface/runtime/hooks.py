@@ -28,7 +28,12 @@ def processor(folder: Path, metadata: Metadata) -> object:
 
 def answerer(folder: Path, metadata: Metadata, runs: Mapping[str, ComponentRun]) -> Callable[[Question], Answer]:
     from pipeline.recipes.huggingface.runtime.answering.answerer import Answerer
+    from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURES
 
+    if PICTURES in metadata.described_wiring:
+        from pipeline.recipes.huggingface.runtime.answering.pictures import PictureAnswerer
+
+        return PictureAnswerer(folder, metadata, runs)
     return Answerer(folder, metadata, runs)
 
 

@@ -27,7 +27,7 @@ def load_tokenizer(folder: Path, plain: PlainProcessors) -> Tokenizer:
     if plain.tokenizer:
         return PlainTokenizer((folder / TOKENIZER_FILE).read_text("utf-8"), plain.tokenizer)
     assert_has_tokenizer(folder)
-    with _needing("tokenizer", _FOR_TEXT_AND_SOUND):
+    with needing("tokenizer", _FOR_TEXT_AND_SOUND):
         from pipeline.recipes.huggingface.runtime import library_files
         from pipeline.recipes.huggingface.runtime.processors.library import LibraryTokenizer
 
@@ -38,7 +38,7 @@ def load_extractor(folder: Path, plain: PlainProcessors) -> FeatureExtractor:
     extractor = plain.waveform or plain.log_mel
     if extractor:
         return extractor
-    with _needing("feature extractor", _FOR_TEXT_AND_SOUND):
+    with needing("feature extractor", _FOR_TEXT_AND_SOUND):
         from pipeline.recipes.huggingface.runtime import library_files
         from pipeline.recipes.huggingface.runtime.processors.library import LibraryExtractor
 
@@ -46,7 +46,7 @@ def load_extractor(folder: Path, plain: PlainProcessors) -> FeatureExtractor:
 
 
 def load_image_processor(folder: Path) -> transformers.BaseImageProcessor:
-    with _needing("image processor", "Run `pip install transformers torch pillow`."):
+    with needing("image processor", "Run `pip install transformers torch pillow`."):
         import torch  # noqa: F401  Without it, transformers would fail only at the first image.
 
         from pipeline.recipes.huggingface.runtime import library_files
@@ -55,7 +55,8 @@ def load_image_processor(folder: Path) -> transformers.BaseImageProcessor:
 
 
 @contextlib.contextmanager
-def _needing(processor: str, remedy: str) -> Iterator[None]:
+def needing(processor: str, remedy: str) -> Iterator[None]:
+    """Turn an `ImportError` into an `InputError` that names what needs the library."""
     try:
         yield
     except ImportError as error:

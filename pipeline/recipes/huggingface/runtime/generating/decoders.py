@@ -11,12 +11,16 @@ from pipeline.contract.kv_cache import CROSS
 from pipeline.errors import InputError
 from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
 from pipeline.recipes.huggingface.runtime.generating.search import Decoder
+from pipeline.recipes.huggingface.runtime.pictures.decoder import PictureDecoder
+from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURES
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.kv_cache import KvCache
 
 
 def decoder_of(engines: Engines, source: Arrays) -> Decoder:
     """The bundle's decoder. An encoder-decoder's attends to `source`, the inputs of its encoder."""
+    if PICTURES in engines.metadata.described_wiring:
+        return PictureDecoder(engines, source)
     has_cache = engines.metadata.wiring.kind == "cached"
     cached = _InPlace if engines.metadata.wiring.in_place else _WholeCache
     if "encoder" not in engines:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,9 +16,9 @@ import jinja2.sandbox
 from pipeline.errors import InputError, summary
 
 
-def chat_prompt(template: str, text: str, special_tokens: Mapping[str, str]) -> str:
-    """The prompt of a chat in which the user has said `text`, and the model is to reply."""
-    messages = [{"role": "user", "content": text}]
+def chat_prompt(template: str, content: str | Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]) -> str:
+    """The prompt of a chat in which the user has said `content`, and the model is to reply."""
+    messages = [{"role": "user", "content": content}]
     try:
         return _compiled(template).render(
             messages=messages, tools=None, documents=None, add_generation_prompt=True, **special_tokens

@@ -102,8 +102,11 @@ class PlainTokenizer:
         templates = self.settings.chat_templates
         if "default" not in templates:
             raise unusable_template(f"it has only {', '.join(templates)}.")
-        prompt = chat_prompt(templates["default"], text, self.settings.special_tokens)
-        return self._encoded(prompt, None, None, add_special_tokens=False)
+        return self.encode_bare(chat_prompt(templates["default"], text, self.settings.special_tokens))
+
+    def encode_bare(self, text: str) -> Encoding:
+        """With no token put around it."""
+        return self._encoded(text, None, None, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=True)
