@@ -1,0 +1,102 @@
+"""The size that a photo is resized to, in integers, and equal to what the libraries compute in float64."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.export.resizing.nodes import Sizes, where
+
+#: The bits of a float64 after its leading one.
+_MANTISSA = 52
+#: A quotient is multiplied by this, so that one below 1 has a leading bit too.
+_SHIFT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the resized size follows from the photo's.
+
+    Attributes:
+        kind: What `edges` are. `fixed`: the height and the width. `shortest`: the shorter edge. `bounded`: the shorter
+            edge, and the most for the longer one. `within`: the most for the height and the width. `same`: nothing.
+        multiple: Each edge is then rounded down to a multiple of this, or with `rounds_up`, up.
+        keeps_upright: For `bounded`: whether an upright photo stays as it is where its width would, as a wide one does.
+    """
+
+    kind: Literal["fixed", "shortest", "bounded", "within", "same"]
+    edges: tuple[int, ...] = ()
+    multiple: int = 1
+    rounds_up: bool = False
+    keeps_upright: bool = True
+
+
+def resized(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
+    """The height and the width that a rule gives a photo."""
+    height, width = _in_pixels(rule, height, width)
+    if rule.multiple == 1:
+        return height, width
+    slack = rule.multiple - 1 if rule.rounds_up else 0
+    return (height + slack) // rule.multiple * rule.multiple, (width + slack) // rule.multiple * rule.multiple
+
+
+def halved_to_even(number: Sizes) -> Sizes:
+    """`round(number / 2)`, for one that is not negative."""
+    return (number + number // 2 % 2) // 2
+
+
+def _in_pixels(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
+    if rule.kind == "same":
+        return height, width
+    if rule.kind == "fixed":
+        return height * 0 + rule.edges[0], width * 0 + rule.edges[1]
+    if rule.kind == "within":
+        is_tall = rule.edges[0] * width < rule.edges[1] * height
+        limit = where(is_tall, height * 0 + rule.edges[0], rule.edges[1])
+        edge = where(is_tall, height, width)
+        return _scaled(limit, edge, height), _scaled(limit, edge, width)
+    is_upright = width < height
+    short = where(is_upright, width, height)
+    long = where(is_upright, height, width)
+    new_short = short * 0 + rule.edges[0]
+    new_long = rule.edges[0] * long // short
+    if rule.kind == "bounded":
+        is_bound = rule.edges[0] * long > rule.edges[1] * short
+        new_short = where(is_bound, _rounded(rule.edges[1] * short, long), new_short)
+        new_long = where(is_bound, _scaled(rule.edges[1] * short, long, long) // short, new_long)
+        kept = where(_is_zero((new_short - short) * (new_short - short)), long, new_long)
+        new_long = kept if rule.keeps_upright else where(is_upright, new_long, kept)
+    return where(is_upright, new_long, new_short), where(is_upright, new_short, new_long)
+
+
+def _is_zero(number: Sizes) -> Sizes:
+    return number < 1  # type: ignore[return-value]
+
+
+def _rounded(dividend: Sizes, divisor: Sizes) -> Sizes:
+    """`round(dividend / divisor)`, which takes a half to the even side."""
+    halves = 2 * dividend // divisor
+    return where(_is_zero(2 * dividend % divisor), halved_to_even(halves), (halves + 1) // 2)
+
+
+def _scaled(dividend: Sizes, divisor: Sizes, factor: Sizes) -> Sizes:
+    """`int(dividend / divisor * factor)`.
+
+    Where the true result is whole, Python may give one less: the quotient is rounded down to 53 bits, and the product
+    then lacks more than half of its own last bit. That is why DETR's longer edge is sometimes 1332, and not 1333.
+    """
+    exact = dividend * factor // divisor
+    leading = _leading_bit(dividend * _SHIFT // divisor)
+    # The quotient lacks `rest / divisor` of its last bit.
+    rest = dividend * _SHIFT % divisor * ((1 << _MANTISSA) // leading % divisor) % divisor
+    is_lost = 2 * rest * factor * leading > _leading_bit(exact - 1) * divisor * _SHIFT
+    return where(_is_zero(dividend * factor % divisor) & (2 * rest < divisor) & is_lost, exact - 1, exact)
+
+
+def _leading_bit(number: Sizes) -> Sizes:
+    """The greatest power of two that is at most a number below 2**32, or else 1."""
+    power = number * 0 + 1
+    for bits in (16, 8, 4, 2, 1):
+        higher = power * (1 << bits)
+        power = where(number < higher, power, higher)
+    return power

@@ -1,0 +1,181 @@
+"""Finding an image processor's steps from what it does to photos, so that no table of its classes is needed."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import typing
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import BaseImageProcessor
+
+from pipeline.export.resizing.filters import KERNELS
+from pipeline.export.resizing.nearest import NEAREST
+from pipeline.export.resizing.photo import Anchor, Geometry, start_of
+from pipeline.export.resizing.rules import Rule, resized
+from pipeline.recipes.huggingface.export.end_to_end.watching import Size, Unreproducible, Watched, resized_size, watch
+
+PIXELS = "pixel_values"
+MASK = "pixel_mask"
+
+#: Wide and upright, large and small, and with each remainder of the pixels that a centred window leaves.
+_WATCHED_SIZES = ((333, 500), (500, 333), (150, 201), (203, 150), (149, 202), (97, 97), (48, 67), (65, 48), (90, 700))
+_RULE_PROBES = 64
+#: Of a level. The libraries normalize in float32.
+_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Rescaling, normalizing and flipping, all in one: for each channel, `photo[source] * scale + offset`."""
+
+    sources: list[int]
+    scales: list[float]
+    offsets: list[float]
+    #: The value of each channel where the photo is padded.
+    fills: list[float]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """All that an image processor does."""
+
+    geometry: Geometry
+    levels: Levels
+    #: The type of `MASK`, if the model gets one.
+    mask: torch.dtype | None
+
+
+def model_inputs(steps: Steps, pixels: Tensor, is_inside: Tensor) -> dict[str, Tensor]:
+    """The model's inputs, from the two results of `resized_photo`."""
+
+    def by_channel(numbers: Sequence[float]) -> Tensor:
+        return torch.tensor(numbers).reshape(3, 1, 1)
+
+    levels = steps.levels
+    if levels.sources != [0, 1, 2]:
+        pixels = pixels.index_select(1, torch.tensor(levels.sources))
+    values = pixels * by_channel(levels.scales) + by_channel(levels.offsets)
+    inputs = {PIXELS: torch.where(is_inside, values, by_channel(levels.fills)) if steps.geometry.window else values}
+    if steps.mask:
+        inputs[MASK] = is_inside.to(steps.mask).repeat(pixels.shape[0], 1, 1)
+    return inputs
+
+
+def steps_of(processor: BaseImageProcessor, taken: Collection[str]) -> Steps:
+    """Find the steps that give what a processor gives.
+
+    Args:
+        processor: It is run on made-up photos.
+        taken: The names of the model's arguments.
+
+    Raises:
+        Unreproducible: It does something else.
+    """
+    random = np.random.default_rng(0)
+    seen = [watch(processor, random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _WATCHED_SIZES]
+    inputs = seen[0].inputs
+    for name in inputs.keys() & taken - {PIXELS, MASK}:
+        raise Unreproducible(processor, f"it also gives the model {name}")
+    if PIXELS not in inputs or inputs[PIXELS].shape[:-2] != (1, 3):
+        raise Unreproducible(processor, f"it does not give {PIXELS} as one picture of three channels")
+    geometry = _geometry(processor, seen)
+    levels = _levels(processor)
+    mask = inputs[MASK].dtype if MASK in inputs and MASK in taken else None
+    for anchor in typing.get_args(Anchor):
+        placed = dataclasses.replace(geometry, anchor=anchor)
+        steps = Steps(placed, dataclasses.replace(levels, fills=_fills(placed, seen)), mask)
+        if all(_explains(steps, watched) for watched in seen):
+            return steps
+    raise Unreproducible(processor, "it does more than resize, crop or pad a photo, and scale each channel")
+
+
+def _geometry(processor: BaseImageProcessor, seen: Sequence[Watched]) -> Geometry:
+    filters = {(watched.resize.kernel, watched.resize.arithmetic) for watched in seen if watched.resize}
+    kernel, arithmetic = min(filters, default=("bilinear", "pillow"))
+    if len(filters) > 1:
+        raise Unreproducible(processor, "it chooses its filter by the photo")
+    if kernel not in (*KERNELS, *NEAREST):
+        raise Unreproducible(processor, f"it resizes with the filter {kernel}")
+    rule = _rule(processor)
+    if kernel in NEAREST and rule.kind != "fixed":
+        raise Unreproducible(processor, "it resizes to the nearest pixel, at a size that follows the photo's")
+    shapes = {(watched.inputs[PIXELS].shape[2], watched.inputs[PIXELS].shape[3]) for watched in seen}
+    return Geometry(rule, kernel, arithmetic, window=shapes.pop() if len(shapes) == 1 else None)
+
+
+def _rule(processor: BaseImageProcessor) -> Rule:
+    limits = {name: edge for name, edge in dict(getattr(processor, "size", None) or {}).items() if edge}
+    drawn = np.exp(np.random.default_rng(0).uniform(math.log(16), math.log(2000), (_RULE_PROBES, 2)))
+    sizes = [(101, 101), *((int(height), int(width)) for height, width in drawn)]
+    if "longest_edge" in limits:
+        # Only these show whether a photo is kept that is just too long.
+        edges = limits["longest_edge"] + 1, limits["longest_edge"] // 3
+        sizes += [edges, edges[::-1], (edges[0] * 16 // 15, 5), (5, edges[0] * 16 // 15)]
+    expected = np.array([resized_size(processor, size) for size in sizes])
+    heights, widths = np.array(sizes).T
+    for rule in _rules(limits, (int(expected[0, 0]), int(expected[0, 1])), math.gcd(*expected.ravel().tolist())):
+        if np.array_equal(np.stack(resized(rule, heights, widths), 1), expected):
+            return rule
+    raise Unreproducible(processor, "the size that it resizes to follows from the photo's by a rule of its own")
+
+
+def _rules(limits: dict[str, int], of_square: Size, multiple: int) -> Iterator[Rule]:
+    """Those that a processor may follow, given its settings and the size that it gives a square."""
+    yield Rule("fixed", of_square)
+    rules = [Rule("same"), Rule("shortest", (of_square[0],))]
+    if "shortest_edge" in limits:
+        rules.append(Rule("shortest", (limits["shortest_edge"],)))
+    if {"shortest_edge", "longest_edge"} <= limits.keys():
+        edges = limits["shortest_edge"], limits["longest_edge"]
+        rules += [Rule("bounded", edges), Rule("bounded", edges, keeps_upright=False)]
+    if {"max_height", "max_width"} <= limits.keys():
+        rules.append(Rule("within", (limits["max_height"], limits["max_width"])))
+    for rule, rounds_up in itertools.product(rules, (False, True)):
+        yield dataclasses.replace(rule, multiple=multiple, rounds_up=rounds_up)
+
+
+def _levels(processor: BaseImageProcessor) -> Levels:
+    """From a black photo, and one of each primary colour. Padding is alike in all, so it is not looked at."""
+    colours = 255 * np.eye(4, 3, -1, dtype=np.uint8)
+    photos = (np.tile(colour, (*_WATCHED_SIZES[2], 1)) for colour in colours)
+    black, *primaries = (watch(processor, photo).inputs[PIXELS][0].flatten(1).double() for photo in photos)
+    changes = torch.stack(primaries) - black
+    place = int(changes.abs().sum((0, 1)).argmax())
+    scales = changes[..., place] / 255
+    sources = scales.abs().argmax(0)
+    return Levels(sources.tolist(), scales[sources, range(3)].tolist(), black[:, place].tolist(), [])
+
+
+def _in_window(geometry: Geometry, watched: Watched) -> tuple[Tensor, Tensor]:
+    """What `resized_photo` gives, from the pixels that the processor itself has resized."""
+    pixels = torch.tensor(watched.pixels).movedim(-1, 0)[None].float()
+    is_inside = []
+    for dimension, count in enumerate(geometry.window or pixels.shape[2:], start=2):
+        size = pixels.shape[dimension]
+        places = torch.arange(count) + int(start_of(geometry.anchor, np.array(size), count))
+        pixels = pixels.index_select(dimension, places.clamp(0, size - 1))
+        is_inside.append((places >= 0) & (places < size))
+    return pixels, is_inside[0][:, None] & is_inside[1]
+
+
+def _fills(geometry: Geometry, seen: Sequence[Watched]) -> list[float]:
+    for watched in seen if geometry.window else ():
+        padding = watched.inputs[PIXELS][0][:, ~_in_window(geometry, watched)[1]]
+        if padding.numel():
+            return padding[:, 0].float().tolist()
+    return [0.0] * 3
+
+
+def _explains(steps: Steps, watched: Watched) -> bool:
+    tolerance = _TOLERANCE * max(map(abs, steps.levels.scales))
+    for name, ours in model_inputs(steps, *_in_window(steps.geometry, watched)).items():
+        theirs = watched.inputs[name]
+        if ours.shape != theirs.shape or not torch.allclose(ours.float(), theirs.float(), rtol=0, atol=tolerance):
+            return False
+    return True
