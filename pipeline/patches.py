@@ -133,6 +133,11 @@ LINEAR_WITHIN_ATTENTION = Patch(
     "torch 2.13",
     "No function mode sees the calls within `multi_head_attention_forward`, whose weights may be quantized.",
 )
+PILLOW_RESIZE = Patch(
+    ("PIL.Image:Image.resize",),
+    "transformers 5.27",
+    "An image processor's settings do not say how it resizes, and only this call shows that for every class.",
+)
 CACHED_BYTECODE = Patch(
     ("importlib.machinery:SourceFileLoader.get_code",),
     "Python 3.12",

@@ -31,6 +31,8 @@ class EndToEnd:
     axes: Mapping[str, AxisRange | None] = field(default_factory=dict)
     #: The inputs that a caller may leave out, each with the distribution to draw it from: `normal` or `uniform`.
     noise: Mapping[str, str] = field(default_factory=dict)
+    #: `narrowed(ranges, batch_size)` gives `axes` again, once the model's ranges and its largest batch are known.
+    narrowed: Callable[[Mapping[str, AxisRange], int], Mapping[str, AxisRange]] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Preprocessing:
     run: Callable[[Tensor], Mapping[str, Any]]
     #: `reference(image)` gives what that must give. It is not traced.
     reference: Callable[[Tensor], Mapping[str, Any]]
+    #: The ranges of the photo's height and width.
+    axes: Mapping[str, AxisRange]
+    #: `narrowed(axes, ranges)` leaves out the photos that lead outside the model's ranges, or raises `InputError`.
+    narrowed: Callable[[Mapping[str, AxisRange], Mapping[str, AxisRange]], Mapping[str, AxisRange]] | None = None
 
 
 @dataclass(frozen=True)

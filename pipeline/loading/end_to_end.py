@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.contract.profiles import AxisRange
 from pipeline.contract.program import NoProgram
 from pipeline.errors import InputError
 from pipeline.export import reference
@@ -40,7 +41,7 @@ def with_steps(subject: Subject, source: Source) -> Subject:
     if subject.program:
         return subject
     if config.preprocess:
-        subject = dataclasses.replace(subject, preprocessing=user_steps.preprocessing(config.preprocess, subject))
+        subject = dataclasses.replace(subject, preprocessing=user_steps.preprocessing(config, subject))
     if config.postprocess:
         postprocessing = user_steps.postprocessing(config.postprocess, has_image=subject.preprocessing is not None)
         subject = dataclasses.replace(subject, postprocessing=postprocessing)
@@ -59,7 +60,12 @@ def _program(subject: Subject, config: Config) -> EndToEnd:
     expected = _chained(subject, before.reference if before else None, after.reference if after else None)
     if before is None:
         return EndToEnd(None, lambda inputs, _: run(inputs), expected)
-    return EndToEnd(photos.sample, lambda inputs, _: run(inputs), expected, photos.ranges(config.image_axes))
+
+    def narrowed(model: Mapping[str, AxisRange], batch_size: int) -> Mapping[str, AxisRange]:
+        axes = photos.for_batch(before.axes, config, batch_size)
+        return before.narrowed(axes, model) if before.narrowed else axes
+
+    return EndToEnd(photos.sample, lambda inputs, _: run(inputs), expected, before.axes, narrowed=narrowed)
 
 
 def _chained(

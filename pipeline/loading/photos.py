@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ from pipeline.contract.profiles import AxisRange
 from pipeline.export import axes
 from pipeline.family.end_to_end import IMAGE
 from pipeline.family.subject import Axis
+
+logger = logging.getLogger(__name__)
 
 #: A cup of coffee, by Rachel Michetti, who gave it to the public domain (CC0). It comes from scikit-image's data.
 PHOTO = Path(__file__).with_name("coffee.jpg")
@@ -48,8 +51,12 @@ def for_batch(wanted: Mapping[str, AxisRange], config: Config, batch_size: int) 
     for name, axis in wanted.items():
         if edge < axis.max and not config.axes.get(name, AxisConfig()).max:
             narrowed[name] = axis._replace(max=max(edge, axis.opt)).in_steps(axis.step)
-            axes.logger.warning(
-                "with batches of %d, %s ends at %d; set axes.%s.max for more", batch_size, name, narrowed[name].max, name
+            logger.warning(
+                "with batches of %d, %s ends at %d; set axes.%s.max for more",
+                batch_size,
+                name,
+                narrowed[name].max,
+                name,
             )
     return narrowed
 

@@ -8,20 +8,21 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline.config import Config
 from pipeline.errors import InputError
 from pipeline.family.end_to_end import IMAGE, Postprocessing, Preprocessing
 from pipeline.family.subject import Subject
-from pipeline.loading import user_functions
+from pipeline.loading import photos, user_functions
 from pipeline.wiring.calls import name_arguments
 
 
-def preprocessing(reference: str, subject: Subject) -> Preprocessing:
+def preprocessing(config: Config, subject: Subject) -> Preprocessing:
     """`preprocess(image)` gives the model's one input, a tuple of its inputs, or its keyword inputs.
 
     Raises:
-        InputError: The reference names no function.
+        InputError: The config names no function.
     """
-    function = user_functions.resolve("preprocess", reference)
+    function = user_functions.resolve("preprocess", str(config.preprocess))
 
     def run(image: Tensor) -> Mapping[str, Any]:
         inputs = function(image)
@@ -29,7 +30,7 @@ def preprocessing(reference: str, subject: Subject) -> Preprocessing:
             return inputs
         return name_arguments(subject.model, inputs if isinstance(inputs, tuple) else (inputs,), {})
 
-    return Preprocessing(run, run)
+    return Preprocessing(run, run, photos.ranges(config))
 
 
 def postprocessing(reference: str, *, has_image: bool) -> Postprocessing:

@@ -33,9 +33,11 @@ from pipeline.export.program.assembly import TracedProgram
 from pipeline.export.program.refusal import Untraceable
 from pipeline.export.program.whole_call import WholeCall
 from pipeline.export.synthetic import stored_recordings
+from pipeline.family.end_to_end import IMAGE
 from pipeline.runtime.program import read_tensors
 from pipeline.store.samples import Arrays, Sample, write_samples
 from pipeline.verify.gate import Gate, assert_precision_serves, make_gate
+from pipeline.verify.pixels import PixelProof
 from pipeline.verify.program import NAME, as_component, runner_of
 from pipeline.verify.replay import Run, feed_of, gate_of, own_errors
 from pipeline.wiring import structure
@@ -85,6 +87,7 @@ class ProgramProof:
         }
         self._cases: list[_Case] = []
         self._samples: list[Sample] = []
+        self._pixels = PixelProof(whole, self._on_photo)
 
     def prove(self) -> None:
         """Compare at the sizes of every component's samples, and wherever the trace has left a doubt.
@@ -92,6 +95,9 @@ class ProgramProof:
         Raises:
             EnginesmithError: The program differs from the model, or one of them fails.
         """
+        preprocessing = self._whole.subject.preprocessing
+        if preprocessing and preprocessing.reference is not preprocessing.run:
+            self._pixels.prove()
         for index, sizes in enumerate(self._whole.plan):
             case, sample = self._planned(sizes, index)
             self._cases.append(case)
@@ -171,7 +177,10 @@ class ProgramProof:
         inputs = structure.flatten_arguments(case.inputs)[0]
         reference.seed_everything(self._whole.seed, "program noise", sorted(case.sizes.items()), len(self._samples))
         try:
-            with noise.recording(draws) if self._traced.draws else contextlib.nullcontext():
+            with (
+                self._pixels.rounding_alike(inputs[IMAGE]) if self._is_staged else contextlib.nullcontext(),
+                noise.recording(draws) if self._traced.draws else contextlib.nullcontext(),
+            ):
                 outputs = structure.flatten_result(reference.call_model(self._whole.subject, case.inputs), inputs)[0]
         except MemoryError:
             raise
@@ -188,6 +197,14 @@ class ProgramProof:
             if tensor.name in self._traced.draws:
                 inputs[tensor.name] = _padded(draws[self._traced.draws[tensor.name]], tensor)
         return Sample(precision.stored(inputs), precision.stored(outputs))
+
+    @property
+    def _is_staged(self) -> bool:
+        """Whether it starts at a photo, and the same one always leads to the same inputs of the model."""
+        return self._whole.subject.preprocessing is not None and not self._traced.draws
+
+    def _on_photo(self, image: Tensor, component: Callable[[Mapping[str, Any]], Any]) -> Arrays:
+        return self._run({IMAGE: arrays.to_numpy(image)}, lambda _module, _spec, inputs: component(inputs))
 
     def _compare(self, samples: Sequence[Sample], like: Gate | None = None) -> Gate:
         """Only a failure is worth the calls that show whether the model magnifies rounding."""

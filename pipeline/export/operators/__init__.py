@@ -12,6 +12,7 @@ from pipeline.export.operators import (  # noqa: F401
     integers,
     pooling,
     recurrent,
+    resampling,
     selections,
     shapes,
     sizes,

@@ -171,9 +171,9 @@ def _filtered(
     align_corners: bool,
     factors: Sequence[float] | None,
 ) -> Tensor:
-    """Along each side, a product with a matrix of weights. PyTorch rounds integers in a way of its own."""
+    """Along each side, a product with a matrix of weights. PyTorch rounds uint8, which `resampling` takes."""
     if not self.is_floating_point():
-        raise NotImplementedError("antialiased resizing is exported for floats")
+        return NotImplemented
     for side, dim in enumerate((2, 3)):
         size = self.shape[dim]
         count = math.floor(size * factors[side]) if factors else counts[side]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from pipeline.export.operators.table import rewrite, translation
 from pipeline.export.resizing.filters import Side, filtered
-from pipeline.export.resizing.nodes import Value, constant, node, size_of
-from pipeline.export.resizing.photo import Geometry, in_two_passes, resized_photo
+from pipeline.export.resizing.nodes import Value, as_float, constant, node, size_of
+from pipeline.export.resizing.photo import Geometry, resized_photo, width_first
 
 _aten = torch.ops.aten
 
@@ -54,14 +55,12 @@ _resample.register_fake(lambda image, height, width, _: torch.empty(image.shape[
 def resample_in_onnx(image: TensorType, height: TensorType | int, width: TensorType | int, kernel: str) -> TensorType:
     """The form of `antialiased_linear_levels` and `antialiased_cubic_levels`."""
     given: Any = image
-    sizes: Any = height, width
 
-    def one_pass(rows: Value, index: int) -> Value:
-        size = sizes[index]
+    def one_pass(size: Any, rows: Value) -> Value:
         new = constant(size) if isinstance(size, int) else node("Squeeze", Value(size))
-        return filtered(rows, Side(size_of(rows, 0), new, constant(0), new), kernel, "torch")
+        return filtered(rows, Side(size_of(rows, 1), new, constant(0), new), kernel, "torch")
 
-    pixels: Any = in_two_passes(Value(given), one_pass).value
+    pixels: Any = width_first(as_float(Value(given)), partial(one_pass, height), partial(one_pass, width)).value
     return pixels
 
 

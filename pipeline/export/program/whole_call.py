@@ -72,7 +72,9 @@ def whole_call(subject: Subject, summary: ModelSummary, seed: int) -> WholeCall:
         whole = dataclasses.replace(subject, run=wider.reference)
         return WholeCall(whole, wider.run, ranges, wider.noise, summary.batch_size, seed)
     own = {BATCH: ranges[BATCH]} if summary.has_dynamic_batch else {}
-    own |= {axis: axis_range or ranges[axis] for axis, axis_range in wider.axes.items()}
+    largest_batch = own[BATCH].max if own else summary.batch_size
+    offered = wider.narrowed(ranges, largest_batch) if wider.narrowed else wider.axes
+    own |= {axis: axis_range or ranges[axis] for axis, axis_range in offered.items()}
     whole = dataclasses.replace(
         subject, sample=wider.sample, run=wider.reference, stored_sample=None, has_users_sample=False
     )

@@ -52,16 +52,16 @@ class Side:
 
 
 def filtered(rows: Value, side: Side, kernel: str, arithmetic: Arithmetic) -> Value:
-    """From `[old, length]` to `[count, length]`, in float32. A row outside the new size repeats the nearest one."""
+    """From `[batch, old, length]` to `[batch, count, length]`, in float32. Rows outside repeat the nearest one."""
     places, weights, totals = _weights(side, side.first, side.count, kernel)
-    windows = node("Gather", rows, places, axis=0)
+    windows = node("Gather", rows, places, axis=1)
     if arithmetic == "float":
         sums = node("MatMul", node("Div", as_float(weights), as_float(totals)), windows)
     else:
         unit = _unit_of_int16(side, kernel) if arithmetic == "torch" else 1 << _MOST_BITS
         sums = _rounded_sums(_in_units(weights, totals, unit), windows, unit)
-    every = reshaped(sums, -1, size_of(rows, 1))
-    return node("Slice", every, [0], reshaped(side.count, 1), [0])
+    every = reshaped(sums, size_of(rows, 0), -1, size_of(rows, 2))
+    return node("Slice", every, [0], reshaped(side.count, 1), [1])
 
 
 def _weights(side: Side, first: Value | int, count: Value, kernel: str) -> tuple[Value, Value, Value]:

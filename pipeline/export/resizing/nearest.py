@@ -18,7 +18,7 @@ _DIGITS = 39
 
 
 def nearest_rows(rows: Value, side: Side, new: int, most: int, kernel: str, arithmetic: Arithmetic) -> Value:
-    """From `[old, length]` to `[count, length]`, for a fixed `new` and any `old` up to `most`."""
+    """From `[batch, old, length]` to `[batch, count, length]`, for a fixed `new` and any `old` up to `most`."""
     half = int(kernel == "nearest-exact")
     every = np.arange(new)
     digits = np.ones((most + 1, -(-new // _DIGITS) * _DIGITS), np.int64)
@@ -28,7 +28,7 @@ def nearest_rows(rows: Value, side: Side, new: int, most: int, kernel: str, arit
     words = node("Gather", digits.reshape(most + 1, -1, _DIGITS) @ powers, side.old, axis=0)
     wanted = clipped(arange(side.count) + side.first, 0, new - 1)
     digit = node("Gather", words, wanted // _DIGITS) // node("Gather", powers, wanted % _DIGITS) % _BASE
-    return node("Gather", rows, (2 * wanted + half) * side.old // (2 * new) + digit - 1, axis=0)
+    return node("Gather", rows, (2 * wanted + half) * side.old // (2 * new) + digit - 1, axis=1)
 
 
 def _chosen(old: int, new: int, kernel: str, arithmetic: Arithmetic) -> NDArray[np.int64]:

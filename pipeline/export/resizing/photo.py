@@ -26,6 +26,11 @@ from pipeline.export.resizing.rules import Rule, halved_to_even, resized
 
 #: Where a window lies on the resized photo. The centred ones differ in how they round half a pixel.
 Anchor = Literal["corner", "centre_down", "centre_to_zero", "centre_to_even"]
+#: For which photos the height is resized before the width. Pillow 12.3 does that for very narrow `strips`, and
+#: Pillow 13 wherever the height is `shrinking` by more than twice as many pixels.
+HeightFirst = Literal["never", "strips", "shrinking"]
+#: Resizes the middle dimension of three.
+Pass = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Geometry:
     #: A key of `KERNELS`, or one of `NEAREST`.
     kernel: str
     arithmetic: Arithmetic
+    height_first: HeightFirst = "never"
     #: The height and the width that it is cropped or padded to, if it is.
     window: tuple[int, int] | None = None
     anchor: Anchor = "corner"
@@ -83,33 +89,63 @@ def resized_photo(image: Value, geometry: Geometry) -> tuple[Value, Value]:
         else:
             sides.append(Side(olds[index], new, constant(0), new))
 
-    def one_pass(rows: Value, index: int) -> Value:
-        if geometry.kernel in NEAREST:
-            new = geometry.bounds[index][0]
-            return nearest_rows(rows, sides[index], new, geometry.longest, geometry.kernel, geometry.arithmetic)
-        return filtered(rows, sides[index], geometry.kernel, geometry.arithmetic)
-
-    pixels = in_two_passes(image, one_pass)
+    height, width = sides
+    levels = as_float(image)
+    if geometry.height_first == "never":
+        pixels = width_first(levels, _pass(geometry, 0, height), _pass(geometry, 1, width))
+    else:
+        pixels = _in_either_order(levels, geometry, height, width)
     if geometry.arithmetic == "float":
         pixels = node("Clip", node("Round", pixels), 0.0, 255.0)
-    return pixels, reshaped(_is_inside(sides[0]), -1, 1) & _is_inside(sides[1])
+    pixels = reshaped(pixels, size_of(image, 0), 3, height.count, width.count)
+    return pixels, reshaped(_is_inside(height), -1, 1) & _is_inside(width)
 
 
-def in_two_passes(image: Value, one_pass: Callable[[Value, int], Value]) -> Value:
-    """From `[batch, height, width, channels]` to `[batch, channels, rows, columns]`, the width first.
+def width_first(levels: Value, of_height: Pass, of_width: Pass) -> Value:
+    """From `[batch, height, width, channels]` to `[batch, channels, rows, columns]`.
 
-    `one_pass(rows, index)` resizes the first dimension of a matrix, which is the height for 0 and the width for 1.
     Whole rows are gathered, and matrices transposed, many times faster than single pixels.
     """
-    batch, height, width, channels = (size_of(image, dimension) for dimension in range(4))
-    columns = one_pass(reshaped(_transposed(reshaped(as_float(image), batch * height, -1)), width, -1), 1)
-    rows = one_pass(_transposed(reshaped(columns, -1, height)), 0)
-    pixels = reshaped(rows, size_of(rows, 0), size_of(columns, 0), channels, batch)
+    batch, height, width, channels = (size_of(levels, dimension) for dimension in range(4))
+    columns = of_width(reshaped(_transposed(levels, batch * height), 1, width, -1))
+    rows = of_height(reshaped(_transposed(columns, size_of(columns, 1) * channels * batch), 1, height, -1))
+    pixels = reshaped(rows, size_of(rows, 1), size_of(columns, 1), channels, batch)
     return node("Transpose", pixels, perm=[3, 2, 0, 1])
 
 
-def _transposed(matrix: Value) -> Value:
-    return node("Transpose", matrix, perm=[1, 0])
+def _height_first(levels: Value, of_height: Pass, of_width: Pass) -> Value:
+    batch, height, width, channels = (size_of(levels, dimension) for dimension in range(4))
+    rows = of_height(reshaped(levels, batch, height, -1))
+    columns = of_width(reshaped(_transposed(rows, batch * size_of(rows, 1)), 1, width, -1))
+    pixels = reshaped(columns, size_of(columns, 1), channels, batch, size_of(rows, 1))
+    return node("Transpose", pixels, perm=[2, 1, 3, 0])
+
+
+def _in_either_order(levels: Value, geometry: Geometry, height: Side, width: Side) -> Value:
+    """Each pass rounds, so their order shows. The graph has no branch: the other order computes a single pixel."""
+    shrinking = height.old - height.new
+    if geometry.height_first == "strips":
+        is_height_first = (shrinking > 0) & (height.old > 100 * width.old)
+    else:
+        is_height_first = (shrinking > 0) & (shrinking > 2 * (width.old - width.new))
+    if_height_first = []
+    if_width_first = []
+    for index, side in enumerate((height, width)):
+        counts = where(is_height_first, side.count, 1), where(is_height_first, 1, side.count)
+        if_height_first.append(_pass(geometry, index, dataclasses.replace(side, count=counts[0])))
+        if_width_first.append(_pass(geometry, index, dataclasses.replace(side, count=counts[1])))
+    return where(is_height_first, _height_first(levels, *if_height_first), width_first(levels, *if_width_first))
+
+
+def _pass(geometry: Geometry, index: int, side: Side) -> Pass:
+    if geometry.kernel in NEAREST:
+        new = geometry.bounds[index][0]
+        return lambda rows: nearest_rows(rows, side, new, geometry.longest, geometry.kernel, geometry.arithmetic)
+    return lambda rows: filtered(rows, side, geometry.kernel, geometry.arithmetic)
+
+
+def _transposed(tensor: Value, rows: Value) -> Value:
+    return node("Transpose", reshaped(tensor, rows, -1), perm=[1, 0])
 
 
 def _is_inside(side: Side) -> Value:

@@ -58,10 +58,10 @@ def with_preprocessing(subject: Subject, processor: BaseImageProcessor, config: 
         inputs = processed(processor, list(image.cpu().numpy()))
         return {name: tensor.to(image.device) for name, tensor in inputs.items() if name in takes}
 
-    def ranges_within(model: Ranges) -> Ranges:
-        return _narrowed(rule, config, ranges, {} if steps.geometry.window else model)
+    def narrowed(wanted: Ranges, model: Ranges) -> Ranges:
+        return _narrowed(rule, config, wanted, {} if steps.geometry.window else model)
 
-    subject = dataclasses.replace(subject, preprocessing=Preprocessing(run, reference, ranges_within))
+    subject = dataclasses.replace(subject, preprocessing=Preprocessing(run, reference, ranges, narrowed))
     if steps.geometry.window or (config.model and config.model.sample):
         return subject
     axes = _model_axes(processor, steps, ranges)

@@ -18,7 +18,14 @@ from pipeline.export.resizing.filters import KERNELS
 from pipeline.export.resizing.nearest import NEAREST
 from pipeline.export.resizing.photo import Anchor, Geometry, start_of
 from pipeline.export.resizing.rules import Rule, resized
-from pipeline.recipes.huggingface.export.end_to_end.watching import Size, Unreproducible, Watched, resized_size, watch
+from pipeline.recipes.huggingface.export.end_to_end.watching import (
+    Size,
+    Unreproducible,
+    Watched,
+    order_of_pillow,
+    resized_size,
+    watch,
+)
 
 PIXELS = "pixel_values"
 MASK = "pixel_mask"
@@ -106,7 +113,8 @@ def _geometry(processor: BaseImageProcessor, seen: Sequence[Watched]) -> Geometr
     if kernel in NEAREST and rule.kind != "fixed":
         raise Unreproducible(processor, "it resizes to the nearest pixel, at a size that follows the photo's")
     shapes = {(watched.inputs[PIXELS].shape[2], watched.inputs[PIXELS].shape[3]) for watched in seen}
-    return Geometry(rule, kernel, arithmetic, window=shapes.pop() if len(shapes) == 1 else None)
+    order = order_of_pillow() if filters and arithmetic == "pillow" and kernel in KERNELS else "never"
+    return Geometry(rule, kernel, arithmetic, order, window=shapes.pop() if len(shapes) == 1 else None)
 
 
 def _rule(processor: BaseImageProcessor) -> Rule:

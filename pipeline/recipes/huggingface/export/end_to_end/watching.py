@@ -19,6 +19,7 @@ from transformers import BaseImageProcessor
 from pipeline import patches
 from pipeline.errors import InputError, summary
 from pipeline.export.resizing.filters import Arithmetic
+from pipeline.export.resizing.photo import HeightFirst
 
 Size = tuple[int, int]
 #: uint8, as `[height, width, 3]`.
@@ -94,6 +95,18 @@ def resized_size(processor: BaseImageProcessor, size: Size) -> Size:
     except _Seen as seen:
         return seen.args[0]
     return size
+
+
+def order_of_pillow() -> HeightFirst:
+    """For which photos the installed Pillow resizes the height first."""
+
+    def is_height_first(height: int) -> bool:
+        noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, 8, 3), dtype=np.uint8))
+        return noise.resize((12, 20)) == noise.resize((8, 20)).resize((12, 20))
+
+    if is_height_first(30):
+        return "shrinking"
+    return "strips" if is_height_first(801) else "never"
 
 
 Hook = Callable[[Resize, Callable[[], Any]], Any]
