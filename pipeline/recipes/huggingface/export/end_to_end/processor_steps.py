@@ -87,7 +87,7 @@ def steps_of(processor: BaseImageProcessor, taken: Collection[str]) -> Steps:
     random = np.random.default_rng(0)
     seen = [watch(processor, random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _WATCHED_SIZES]
     inputs = seen[0].inputs
-    for name in inputs.keys() & taken - {PIXELS, MASK}:
+    for name in sorted(inputs.keys() & set(taken) - {PIXELS, MASK}):
         raise Unreproducible(processor, f"it also gives the model {name}")
     if PIXELS not in inputs or inputs[PIXELS].shape[:-2] != (1, 3):
         raise Unreproducible(processor, f"it does not give {PIXELS} as one picture of three channels")
