@@ -177,8 +177,10 @@ class _Tracing:
             if isinstance(axis, str)
         }
         sizes |= {size: size for output in spec.outputs for size in output.shape if isinstance(size, int)}
-        if all(axis in sizes for output in spec.outputs for axis in output.shape):
-            return {output.name: [sizes[axis] for axis in output.shape] for output in spec.outputs}
+        is_known = all(axis in sizes for output in spec.outputs for axis in output.shape)
+        # The tracer has no formula for the size of a resized photo, so it cannot run the component.
+        if is_known or has_free_unbacked_symbols(list(sizes.values())):
+            return {output.name: [sizes.get(axis) for axis in output.shape] for output in spec.outputs}
         key = f"{spec.name} {sizes}"
         if key not in self._shapes:
             module = self._whole.subject.parts[spec.name].module
