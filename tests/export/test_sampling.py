@@ -61,7 +61,11 @@ def test_the_export_still_compares_every_element(tmp_path):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_weights_that_are_not_copied_for_a_narrow_precision_give_the_same_result(tmp_path, monkeypatch, exact):
-    model = Formula(lambda model, x: model.mix(x) + (x @ model.mix.weight.T).to(model.mix.weight.dtype))
+    def function(model, x):
+        rows = model.mix.weight[(x[..., 0] > 0).long()] * model.table((x[..., 1] > 0).long())
+        return model.mix(x) + (x @ model.mix.weight.T).to(model.mix.weight.dtype) + rows
+
+    model = Formula(function, table=nn.Embedding(2, 6))
     model = model.bfloat16().float() if exact else model
     spec, inputs = run_module(tmp_path, model, engine=False, precision="bf16").specs["model"], torch.randn(2, 3, 6)
     copied = precision.emulate(model, spec, {"x": inputs})
