@@ -26,8 +26,10 @@ def qwen2_audio():
     return hf.Qwen2AudioForConditionalGeneration(hf.Qwen2AudioConfig(audio_config=audio, text_config=text))
 
 
-@pytest.mark.parametrize("kv_cache", [False, True])
-@pytest.mark.parametrize(("make", "word"), [(llava, "pictures"), (qwen2_audio, "sound")])
+@pytest.mark.parametrize(
+    ("make", "word", "kv_cache"),
+    [(llava, "pictures", False), (qwen2_audio, "sound", False), (qwen2_audio, "sound", True)],
+)
 def test_a_model_whose_pictures_or_sound_would_be_left_out_is_refused(tmp_path, make, word, kv_cache):
     make().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=f"takes {word} as"):

@@ -53,7 +53,7 @@ def with_kv_cache(plain: Subject, written: Mapping[str, AxisConfig]) -> Subject:
     has_positions = f"{prefix}position_ids" in takes
     tokens = functools.partial(_tokens, plain.sample, prefix, has_positions)
     example = tokens(2, {name: known.opt for name, known in axes.items()} | {axis: 6})
-    assert_none_left_out(model, example, "Leave out --kv-cache.")
+    assert_none_left_out(model, example, "Leave out --kv-cache.", has_cache=True)
     with torch.no_grad():
         result = model(**example, use_cache=True)
     wiring = {**plain.wiring, "kind": "cached", "cache": _cache_shapes(model, result), "state": [NEW, CROSS]}

@@ -51,8 +51,18 @@ def sees_through_tokens(model: PreTrainedModel) -> bool:
     )
 
 
-def assert_none_left_out(model: PreTrainedModel, inputs: Collection[str], remedy: str) -> None:
-    """Raise `InputError` if the model takes pictures or sound, and none of these inputs carries them."""
+def assert_none_left_out(model: PreTrainedModel, inputs: Collection[str], remedy: str, *, has_cache: bool) -> None:
+    """Raise `InputError` if the model takes pictures or sound, and none of these inputs carries them.
+
+    With a KV cache, the pictures of a model that `sees_through_tokens` get a component of their own.
+    """
+    if sees_through_tokens(model):
+        if not has_cache:
+            raise InputError(
+                f"{type(model).__name__} takes pictures as pixel_values, which its bundle would leave out.",
+                f"Pass --kv-cache, which builds its vision tower too. Or: {remedy}",
+            )
+        inputs = [*inputs, "pixel_values"]
     takes = inspect.signature(model.forward).parameters
     for modality in _MODALITIES:
         arguments = [name for name in takes if name.startswith(modality.arguments)]

@@ -21,7 +21,7 @@ from pipeline.family.subject import Axis, Part, Subject
 from pipeline.loading import user_functions
 from pipeline.recipes.huggingface.export.data_encoding import encoder
 from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
-from pipeline.recipes.huggingface.export.modalities import assert_none_left_out
+from pipeline.recipes.huggingface.export.modalities import assert_none_left_out, sees_through_tokens
 from pipeline.recipes.huggingface.export.plain_processors import plain_processor_files
 from pipeline.recipes.huggingface.export.pretrained import load_pretrained
 from pipeline.recipes.huggingface.export.rotary import make_rotary_pure
@@ -47,7 +47,12 @@ def load(source: Source) -> Subject:
         raise InputError("kv_cache makes its own samples and components.", "Remove model.sample and `components`.")
     from pipeline.recipes.huggingface.export.kv_cache_parts import with_kv_cache
 
-    return with_kv_cache(_subject(source), source.config.axes)
+    cached = with_kv_cache(_subject(source), source.config.axes)
+    if not sees_through_tokens(cached.model):
+        return cached
+    from pipeline.recipes.huggingface.export.pictures.subject import with_pictures
+
+    return with_pictures(cached, functools.partial(_processor, cached.model, source), source.config.axes)
 
 
 def _subject(source: Source) -> Subject:
@@ -74,7 +79,8 @@ def _subject(source: Source) -> Subject:
     extractor = _processor(model, source, "AutoFeatureExtractor") if _hears(model) else None
     files |= plain_processor_files(files, tokenizer, extractor, settings, model.config)
     if not source.model.sample and listed in ([], ["encoder", "decoder"]):
-        assert_none_left_out(model, sample(1, **{name: axis.opt for name, axis in axes.items()}), _FOR_ALL_INPUTS)
+        inputs = sample(1, **{name: axis.opt for name, axis in axes.items()})
+        assert_none_left_out(model, inputs, _FOR_ALL_INPUTS, has_cache=source.kv_cache)
     if missing and not _runs_without(model, missing, sample, axes):
         raise InputError(
             f"{source.model.path} lacks weights that {type(model).__name__} needs, which would be left random: "

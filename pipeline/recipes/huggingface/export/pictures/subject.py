@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -18,6 +19,7 @@ from pipeline.errors import InputError
 from pipeline.family.subject import Part, Subject
 from pipeline.recipes.huggingface.export.kv_cache_parts import most_tokens
 from pipeline.recipes.huggingface.export.kv_cache_step import Step
+from pipeline.recipes.huggingface.export.pictures.plain import plain_picture_files
 from pipeline.recipes.huggingface.export.pictures.samples import around_pictures, sample_with_pictures
 from pipeline.recipes.huggingface.export.pictures.step import PictureStep
 from pipeline.recipes.huggingface.export.pictures.vision import unsupported, vision_of
@@ -26,19 +28,23 @@ from pipeline.recipes.huggingface.runtime.pictures.layout import (
     PICTURES,
     TYPE_ARGUMENTS,
     VISION,
+    PictureLayout,
     TokenTypes,
 )
 
 if TYPE_CHECKING:
-    from transformers import BaseImageProcessor, PreTrainedModel
+    from transformers import PreTrainedModel
 
 
-def with_pictures(cached: Subject, processor: BaseImageProcessor | None, written: Mapping[str, AxisConfig]) -> Subject:
+logger = logging.getLogger(__name__)
+
+
+def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Mapping[str, AxisConfig]) -> Subject:
     """The subject of a model that `sees_through_tokens`.
 
     Args:
         cached: Its subject for text alone, with a KV cache.
-        processor: Its image processor, if its folder has one.
+        processor: Loads one by the name of its class in transformers. `None` if the model's folder has none.
         written: The config's axes.
 
     Raises:
@@ -46,7 +52,7 @@ def with_pictures(cached: Subject, processor: BaseImageProcessor | None, written
     """
     model: PreTrainedModel = cached.model
     most = most_tokens(cached.axes["seq_len"], written.get("seq_len", AxisConfig()))
-    vision = vision_of(model, processor, most)
+    vision = vision_of(model, processor("AutoImageProcessor"), most)
     if not 0 < vision.sizes.tokens <= most - 2:
         raise InputError(
             f"a prompt has room for {most} tokens, which is too few for a picture between two words.",
@@ -72,11 +78,22 @@ def with_pictures(cached: Subject, processor: BaseImageProcessor | None, written
     return dataclasses.replace(
         cached,
         parts=parts,
+        files={**cached.files, **_plain_files(cached, processor, layout)},
         wiring=wiring,
         sample=functools.partial(sample_with_pictures, model, layout, vision.sizes, most, cached.sample),
         stepwise=functools.partial(around_pictures, layout, cached.stepwise),
         encode=_refuse_data,
     )
+
+
+def _plain_files(cached: Subject, processor: Callable[[str], Any], layout: PictureLayout) -> dict[str, bytes]:
+    """The engines need only the image processor, so they are built where the whole one lacks a package."""
+    try:
+        whole = processor("AutoProcessor")
+    except InputError as error:
+        logger.warning("`run` will need transformers and torch for this model, since here %s", error.cause)
+        return {}
+    return {} if whole is None else plain_picture_files(cached.files, whole, cached.model, layout)
 
 
 def _token_types(model: PreTrainedModel) -> TokenTypes | None:
