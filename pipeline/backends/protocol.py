@@ -99,6 +99,8 @@ class LoadOptions:
 
     #: Run a graph as it is written, without the optimizer's rewrites. This is how graphs are verified.
     literal: bool = False
+    #: Run a quantized graph without its rounding of activations, whose noise would hide a fault in the rest.
+    unrounded: bool = False
     #: Other work runs between this engine's calls, so its threads must not keep the processor busy while they wait.
     takes_turns: bool = False
     #: The engine will run as one with others, as in `Backend.chain`.

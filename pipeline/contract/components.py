@@ -32,6 +32,8 @@ class ComponentSpec:
     call: Mapping[str, Any] | None = None
     #: Its format, if it is quantized.
     quantization: str | None = None
+    #: Whether each block of a product's input is rounded to INT8, though its format is for weights alone.
+    rounds_inputs: bool | None = None
     #: The paths of the submodules that compute in fp32, whatever its precision.
     wide: tuple[str, ...] | None = None
     #: For each input that indexes a table, the least and the greatest index that PyTorch takes.
@@ -43,7 +45,13 @@ class ComponentSpec:
 
     @property
     def rounds_activations(self) -> bool:
-        return self.quantization in FORMATS and FORMATS[self.quantization].rounds_activations
+        return bool(self.rounds_inputs) or (
+            self.quantization in FORMATS and FORMATS[self.quantization].rounds_activations
+        )
+
+    def unrounded(self) -> ComponentSpec:
+        """The same component, as exact as it is where no activation is quantized."""
+        return replace(self, quantization=None, rounds_inputs=None)
 
     def in_fp32(self) -> ComponentSpec:
         """The same component, had it been exported in fp32 and not quantized."""
@@ -51,7 +59,7 @@ class ComponentSpec:
             tuple(replace(tensor, dtype="float32") if "float" in tensor.dtype else tensor for tensor in tensors)
             for tensors in (self.inputs, self.outputs)
         )
-        return replace(self, precision="fp32", inputs=inputs, outputs=outputs, quantization=None, wide=None)
+        return replace(self.unrounded(), precision="fp32", inputs=inputs, outputs=outputs, wide=None)
 
     def published(self) -> ComponentSpec:
         """The component as its metadata has it, with no text that the sample gave as an argument."""
@@ -78,6 +86,7 @@ class ComponentSpec:
             weights_digest=data.get("weights_digest"),
             call=data.get("call"),
             quantization=data.get("quantization"),
+            rounds_inputs=bool(data.get("rounds_inputs")) or None,
             wide=tuple(data.get("wide", ())) or None,
             index_ranges=index_ranges or None,
             assertions=tuple(map(str, data.get("assertions", ()))) or None,

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+#: Ends the name of each activation in a graph that quantization has rounded.
+ROUNDED = ":rounded"
+
 
 class Format(NamedTuple):
     #: The least compute capability of a GPU that has it.
@@ -37,12 +40,20 @@ class Choices:
     formats: tuple[str, ...]
     #: The sizes of a block in INT4, largest first.
     int4_blocks: tuple[int, ...]
+    #: Whether a component in INT4 rounds each block of its products' inputs to INT8. Only so is it fast on a CPU.
+    rounds_inputs: bool = False
+
+    def rounds_inputs_in(self, format: str | None) -> bool:
+        return self.rounds_inputs and format == "int4"
 
 
 EVERY_CHOICE = Choices(tuple(FORMATS), (64, 32, 16))
+CPU_CHOICES = Choices(EVERY_CHOICE.formats, EVERY_CHOICE.int4_blocks, rounds_inputs=True)
 TENSORRT_CHOICES = Choices(tuple(name for name in FORMATS if FORMATS[name].since), (64,))
 
 
 def choices_for(backend: str) -> Choices:
     """Return the choices that a backend documents. With `auto`, the graphs may yet be built with any backend."""
+    if backend == "onnxruntime":
+        return CPU_CHOICES
     return TENSORRT_CHOICES if backend in ("tensorrt", "auto") else EVERY_CHOICE

@@ -290,6 +290,10 @@ def schema_of(document: Mapping[str, object]) -> int:
         return 3
     if _has_padding(document.get("components")) or _has_padding(document.get("program")):
         return 3
+    components = document.get("components")
+    specs = components.values() if isinstance(components, Mapping) else ()
+    if any(isinstance(spec, Mapping) and "rounds_inputs" in spec for spec in specs):
+        return 3
     return 2 if any(key in document for key in KEYS_OF_SCHEMA_2) else EXPORT_METADATA_SCHEMA_VERSION
 
 
@@ -380,8 +384,8 @@ def validate_export_metadata(
         found = "no schema_version" if version is None else f"schema_version {version!r}"
         raise ValueError(
             f"{subject} has {found}, and this release reads 1, or 2 with {', '.join(KEYS_OF_SCHEMA_2)}, or 3 with "
-            "wiring.in_place or a padded output. Export the model again, or upgrade enginesmith if a later release "
-            "wrote the file."
+            "wiring.in_place, a padded output or rounds_inputs. Export the model again, or upgrade enginesmith if a "
+            "later release wrote the file."
         )
     required = _required_keys(metadata)
     if missing := [key for key in required if key not in metadata]:

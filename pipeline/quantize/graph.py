@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common
 from torch import Tensor
 
+from pipeline.backends.arrays import Array
+from pipeline.contract.formats import ROUNDED
 from pipeline.quantize import residuals
-from pipeline.quantize.rounding import NVFP4_BLOCK, Quantized
-from pipeline.quantize.uses import Use, Weight
+from pipeline.quantize.rounding import LEAST_SCALE, NVFP4_BLOCK, SHARE_OF_PEAK, Quantized
+from pipeline.quantize.uses import Use, Weight, shape_readers
 
 _FLOAT = ir.DataType.FLOAT
 _FP8 = ir.DataType.FLOAT8E4M3FN
@@ -76,6 +79,7 @@ class _Writer:
 
     def layer(self, name: str, weight: Weight, layer: Quantized, factor: Tensor | None) -> Written:
         self._scope = name.removesuffix(".weight")
+        self._state_shapes(weight)
         if factor is not None:
             layer = layer.times(factor)
         if layer.input_scale is None:
@@ -87,9 +91,17 @@ class _Writer:
                 as_stored = self._node("Cast", as_stored, to=int(dtype))
             for initializer in weight.initializers:
                 initializer.replace_all_uses_with(as_stored)
-            return Written(str(result.name), factor=factor)
+            rounded = [use for use in weight.uses if layer.input_block and use.node.op_type != "Gather"]
+            return Written(str(result.name), [self._round_input(use, layer) for use in rounded], factor)
         result = self._weight(layer, _FLOAT)
         return Written(str(result.name), [self._product(use, layer, result) for use in weight.uses], factor)
+
+    def _state_shapes(self, weight: Weight) -> None:
+        """A node that asks for the weight's shape would keep it in the graph, beside its codes."""
+        for initializer in weight.initializers:
+            assert initializer.const_value is not None
+            for node, shape in list(shape_readers(initializer, initializer.const_value.shape.numpy())):
+                node.outputs[0].replace_all_uses_with(self._integers(*shape))
 
     def _weight(self, layer: Quantized, dtype: ir.DataType) -> ir.Value:
         codes = self._constant(layer.codes, _CODES.get(layer.format, ir.DataType.INT8))
@@ -101,22 +113,29 @@ class _Writer:
         block = layer.codes.shape[1] // layer.scales.shape[1]
         return self._node("DequantizeLinear", codes, scales, axis=1, block_size=block)
 
-    def _product(self, use: Use, layer: Quantized, weight: ir.Value) -> Rounding:
-        """The product is typed fp32 between its Q/DQ nodes, and TensorRT runs it in their type."""
-        node = use.node
-        (source, _, *others) = use.node.inputs
+    def _round_input(self, use: Use, layer: Quantized) -> Rounding:
+        """For a product that keeps its type."""
+        rounding, rounded = self._shared_rounding(use, layer)
+        use.node.replace_input_with(0, self._in_type_of(use, rounded))
+        return rounding
+
+    def _shared_rounding(self, use: Use, layer: Quantized) -> tuple[Rounding, ir.Value]:
+        source = use.node.inputs[0]
         assert source is not None
         maker = source.producer()
         if maker and maker.op_type == "Cast" and maker.attributes.get_int("to") == _FLOAT:
             source = maker.inputs[0]
-        key = (
-            source,
-            layer.format,
-            *(None if scale is None else _bytes(scale) for scale in (layer.input_scale, layer.smoothing)),
-        )
+        scales = [None if scale is None else _bytes(scale) for scale in (layer.input_scale, layer.smoothing)]
+        key = (source, layer.input_block or layer.format, *scales)
         if key not in self._roundings:
-            self._roundings[key] = self._rounding(self._in_fp32(node.inputs[0], use), layer)
-        rounding, rounded = self._roundings[key]
+            self._roundings[key] = self._rounding(self._in_fp32(use.node.inputs[0], use), layer)
+        return self._roundings[key]
+
+    def _product(self, use: Use, layer: Quantized, weight: ir.Value) -> Rounding:
+        """The product is typed fp32 between its Q/DQ nodes, and TensorRT runs it in their type."""
+        node = use.node
+        others = node.inputs[2:]
+        rounding, rounded = self._shared_rounding(use, layer)
         if residuals.rounds_shortcuts(layer):
             for shortcut in list(residuals.shortcuts_around(node, self._order)):
                 shortcut.sum.replace_input_with(shortcut.place, self._typed_for(shortcut, rounded, use))
@@ -133,36 +152,56 @@ class _Writer:
         return rounding
 
     def _rounding(self, source: ir.Value, layer: Quantized) -> tuple[Rounding, ir.Value]:
-        assert layer.input_scale is not None
         smoothed = source
-        scale = self._constant(layer.input_scale, _FLOAT)
         if layer.smoothing is not None:
             smoothed = self._node("Mul", source, self._constant(layer.smoothing, _FLOAT))
-        if layer.format == "nvfp4":
-            blocks: dict[str, int] = {"axis": -1, "block_size": NVFP4_BLOCK}
-            attributes = blocks | {"scale_type": int(_FP8)}
-            node = ir.node("TRT_FP4DynamicQuantize", [smoothed, scale], attributes, domain="trt", num_outputs=2)
-            codes, scales = self._add(node).outputs
-            result = self._node("DequantizeLinear", codes, self._node("DequantizeLinear", scales, scale), **blocks)
-        else:
+        result = self._in_blocks(smoothed, layer.input_block) if layer.input_block else self._to_codes(smoothed, layer)
+        result.name = f"{result.name}{ROUNDED}"
+        return Rounding(str(source.name), str(smoothed.name), result.name), result
+
+    def _to_codes(self, source: ir.Value, layer: Quantized) -> ir.Value:
+        assert layer.input_scale is not None
+        scale = self._constant(layer.input_scale, _FLOAT)
+        if layer.format != "nvfp4":
             zero = self._constant(layer.input_scale * 0, _CODES.get(layer.format, ir.DataType.INT8))
-            result = self._node("DequantizeLinear", self._node("QuantizeLinear", smoothed, scale, zero), scale, zero)
-        return Rounding(str(source.name), str(smoothed.name), str(result.name)), result
+            return self._node("DequantizeLinear", self._node("QuantizeLinear", source, scale, zero), scale, zero)
+        blocks: dict[str, int] = {"axis": -1, "block_size": NVFP4_BLOCK}
+        attributes = blocks | {"scale_type": int(_FP8)}
+        node = ir.node("TRT_FP4DynamicQuantize", [source, scale], attributes, domain="trt", num_outputs=2)
+        codes, scales = self._add(node).outputs
+        return self._node("DequantizeLinear", codes, self._node("DequantizeLinear", scales, scale), **blocks)
+
+    def _in_blocks(self, source: ir.Value, block: int) -> ir.Value:
+        """What ONNX Runtime's kernel does to its input, in standard nodes. The backend puts that in their place."""
+        blocks = self._node("Reshape", source, self._integers(-1, block))
+        peaks = self._node("ReduceMax", self._node("Abs", blocks), self._integers(1))
+        scales = self._node("Mul", peaks, self._constant(torch.tensor(SHARE_OF_PEAK), _FLOAT))
+        scales = self._node("Max", scales, self._constant(torch.tensor(LEAST_SCALE), _FLOAT))
+        codes = self._node("Round", self._node("Div", blocks, scales))
+        return self._node("Reshape", self._node("Mul", codes, scales), self._node("Shape", source), allowzero=1)
 
     def _typed_for(self, shortcut: residuals.Shortcut, rounded: ir.Value, use: Use) -> ir.Value:
         if shortcut.source is not use.node.inputs[0]:
             return self._node("CastLike", rounded, shortcut.source)
-        return rounded if use.dtype == _FLOAT else self._node("Cast", rounded, to=int(use.dtype))
+        return self._in_type_of(use, rounded)
+
+    def _in_type_of(self, use: Use, value: ir.Value) -> ir.Value:
+        return value if use.dtype == _FLOAT else self._node("Cast", value, to=int(use.dtype))
 
     def _in_fp32(self, value: ir.Value | None, use: Use) -> ir.Value:
         assert value is not None
         return value if use.dtype == _FLOAT else self._node("Cast", value, to=int(_FLOAT))
 
     def _constant(self, tensor: Tensor, dtype: ir.DataType) -> ir.Value:
+        return self._initializer(np.asarray(tensor.float().numpy()).astype(dtype.numpy()))
+
+    def _integers(self, *values: int) -> ir.Value:
+        return self._initializer(np.array(values, np.int64))
+
+    def _initializer(self, array: Array) -> ir.Value:
         name = self._name("constant")
-        value = ir.val(name, const_value=ir.tensor(np.asarray(tensor.float().numpy()).astype(dtype.numpy()), name=name))
-        value.dtype = dtype
-        value.shape = ir.Shape(tensor.shape)
+        tensor = ir.tensor(array, name=name)
+        value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

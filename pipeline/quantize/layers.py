@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,10 +60,18 @@ class Layer:
 
     def quantized(self, format: str) -> Quantized:
         if format not in self._results:
-            self._results[format] = methods.quantize(
-                self.weight, format, self.seen, self.dtype, self.smoothing, self.choices.int4_blocks
-            )
+            blocks = self.choices.int4_blocks
+            result = methods.quantize(self.weight, format, self.seen, self.dtype, self.smoothing, blocks)
+            self._results[format] = dataclasses.replace(result, input_block=self._input_block())
         return self._results[format]
+
+    def _input_block(self) -> int:
+        """It is the same in each format, so that the layers which read one input still share its rounding."""
+        is_multiplied = self.weight.ndim == 2 and self.seen.rows > 0
+        if not (is_multiplied and self.choices.rounds_inputs_in(self.asked)):
+            return 0
+        block = methods.block_size(self.weight.shape[1], self.choices.int4_blocks)
+        return 0 if self.weight.shape[1] % block else block
 
     def _takes(self, format: str) -> bool:
         if format != self.asked and format not in self.choices.formats:

@@ -80,6 +80,12 @@ def smoothing_for(weight: Tensor, seen: Statistics) -> Tensor | None:
     return best if error(best) < _WORTH_SMOOTHING * error(torch.ones_like(peaks)) else None
 
 
+def block_size(inputs: int, sizes: Sequence[int]) -> int:
+    """The first of the sizes that divides a layer's inputs, or else the last."""
+    # TensorRT-RTX 1.7 does not fuse a weight of only one block.
+    return next((size for size in sizes if inputs % size == 0 and inputs > size), sizes[-1])
+
+
 def _clipped(values: Tensor, peak: Tensor) -> Tensor:
     """The limit with the least squared error on these values."""
     limits = peak * torch.linspace(1, 0.2, 17, device=peak.device)
@@ -89,8 +95,7 @@ def _clipped(values: Tensor, peak: Tensor) -> Tensor:
 
 def _in_blocks(weight: Tensor, format: str, seen: Statistics, dtype: torch.dtype, sizes: Sequence[int]) -> Quantized:
     assert seen.energy is not None
-    # TensorRT-RTX 1.7 does not fuse a weight of only one block.
-    size = next((size for size in sizes if weight.shape[1] % size == 0 and weight.shape[1] > size), sizes[-1])
+    size = block_size(weight.shape[1], sizes)
     blocks = weight.unflatten(1, (-1, size))
     importance = seen.energy.unflatten(0, (-1, size))
     importance = importance + _DAMPING * importance.mean() + _TINY

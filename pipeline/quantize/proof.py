@@ -7,7 +7,6 @@ limits. Each rounding runs on the side, and is compared on the very input that t
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -66,7 +65,7 @@ def prove(
         # Only weights are rounded, so `verify` compares the rest at the usual limits.
         run(feed_of(spec, min(unrounded, key=lambda sample: sum(array.size for array in sample.inputs.values()))))
         return
-    gate = gate_of(dataclasses.replace(spec, quantization=None), unrounded, limits)
+    gate = gate_of(spec.unrounded(), unrounded, limits)
     if fault := gate.fault([measure_sample(spec, run, sample, gate) for sample in unrounded]):
         raise VerificationError(f"{spec.name} does not match its quantization in PyTorch in {fault}.", _REMEDY)
 

@@ -16,6 +16,9 @@ from torch import Tensor
 #: The largest code of each format.
 TOP = {"int8": 127.0, "int8-weights": 127.0, "fp8": 448.0, "int4": 7.0, "nvfp4": 6.0}
 NVFP4_BLOCK = 16
+#: A block of an input has this share of its largest magnitude as its scale, but no less than the least.
+SHARE_OF_PEAK = 1 / 127
+LEAST_SCALE = 1e-36
 
 
 def nearest(values: Tensor, format: str) -> Tensor:
@@ -44,6 +47,12 @@ class Quantized:
     input_scale: Tensor | None = None
     #: What multiplies each channel of the input first. The weights have been divided by it.
     smoothing: Tensor | None = None
+    #: If the input is rounded to INT8 with scales that are found as the engine runs: how many values share one.
+    input_block: int = 0
+
+    @property
+    def rounds_input(self) -> bool:
+        return self.input_scale is not None or self.input_block > 0
 
     def weight(self) -> Tensor:
         scales = self.scales if self.weight_scale is None else self.scales * self.weight_scale
@@ -61,6 +70,10 @@ class Quantized:
 
     def rounded(self, inputs: Tensor) -> Tensor:
         """The input as the product gets it, from one in fp32."""
+        if self.input_block:
+            blocks = inputs.reshape(-1, self.input_block)
+            scales = (blocks.abs().amax(-1, keepdim=True) * SHARE_OF_PEAK).clamp(min=LEAST_SCALE)
+            return ((blocks / scales).round() * scales).reshape(inputs.shape)
         if self.input_scale is None:
             return inputs
         inputs = self.smoothed(inputs)
@@ -80,7 +93,7 @@ def save(path: Path, layers: Mapping[str, Quantized]) -> None:
         for field, value in vars(layer).items()
         if isinstance(value, Tensor)
     }
-    formats = {name: layer.format for name, layer in layers.items()}
+    formats = {name: [layer.format, layer.input_block] for name, layer in layers.items()}
     safetensors.torch.save_file(tensors, path, {"formats": json.dumps(formats)})
 
 
@@ -91,4 +104,4 @@ def load(path: Path) -> dict[str, Quantized]:
         for key in file.keys():  # noqa: SIM118 (it is no mapping)
             name, _, field = key.rpartition("/")
             fields[name][field] = file.get_tensor(key)
-    return {name: Quantized(format, **fields[name]) for name, format in formats.items()}
+    return {name: Quantized(format, **fields[name], input_block=block) for name, (format, block) in formats.items()}

@@ -144,7 +144,8 @@ class Simulation(Products):
             self._kept |= {name: (layer, weight)} if self._keeps else {}
         if residuals.rounds_shortcuts(layer):
             self._shortcuts.setdefault(inputs, layer)
-        return inputs if layer.input_scale is None else _treated(inputs, layer), weight
+        is_rounded = layer.rounds_input and function != "embedding"
+        return _treated(inputs, layer) if is_rounded else inputs, weight
 
 
 def _treated(inputs: Tensor, layer: Quantized) -> Tensor:

@@ -56,6 +56,15 @@ def quantizable(graph: ir.Graph, module: nn.Module) -> dict[str, Weight]:
     return found
 
 
+def shape_readers(value: ir.Value, shape: tuple[int, ...]) -> Iterator[tuple[ir.Node, tuple[int, ...]]]:
+    """Yield each Shape node that reads a weight of `quantizable`, with its result."""
+    for node, _ in value.uses():
+        if node.op_type == "Shape":
+            yield node, shape[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+        elif node.op_type in ("Cast", "Transpose"):
+            yield from shape_readers(node.outputs[0], shape[::-1] if node.op_type == "Transpose" else shape)
+
+
 def _uses(
     graph: ir.Graph, value: ir.Value, dtype: ir.DataType | None, rank: int, flipped: bool
 ) -> Iterator[Use | None]:

@@ -100,7 +100,7 @@ def steps_of(plan: Plan, output: Output, digests: Digests, scratch: Path) -> Ste
         elif calibration and spec.quantization:
             assert captured is not None
             earlier, graph = quantize.export_steps(
-                captured, spec, plan.limits, plan.transforms, traces[spec.name], calibration
+                captured, spec, plan.limits, plan.transforms, traces[spec.name], calibration, backend
             )
         else:
             assert captured is not None

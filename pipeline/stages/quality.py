@@ -11,7 +11,6 @@ from typing import Any
 
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import Backend
-from pipeline.contract.formats import FORMATS
 from pipeline.contract.metadata import Metadata
 from pipeline.stages.capture import Captured, import_onnx
 from pipeline.stages.graph import Built, Graph
@@ -100,12 +99,11 @@ def _quality(
 def _simulated(candidates: Sequence[Candidate]) -> list[str]:
     """What a CPU does in place of what a GPU will."""
     specs = [candidate.graph.spec for candidate in candidates]
-    formats = sorted({spec.quantization for spec in specs if spec.quantization})
+    formats = {spec.quantization: spec.rounds_activations for spec in specs if spec.quantization}
     return [
         *(
-            f"{name}: {'weights and activations' if FORMATS[name].rounds_activations else 'weights'} were rounded, and "
-            "then multiplied in fp32"
-            for name in formats
+            f"{name}: {'weights and activations' if is_rounded else 'weights'} were rounded, and multiplied on a CPU"
+            for name, is_rounded in sorted(formats.items())
         ),
         *(f"{name}: activations stayed in fp32" for name in sorted({spec.precision for spec in specs} - {"fp32"})),
     ]

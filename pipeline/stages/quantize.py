@@ -56,7 +56,7 @@ def quantize_step(
     specs = {spec.name: spec for spec in captured.specs}
     evaluation_data = captured.model.evaluation_data
     assert evaluation_data is not None
-    choices = choices_for(backend.target.backend if backend else captured.model.source.config.backend)
+    choices = _choices(captured, backend)
 
     def result(entry: Entry) -> Calibration:
         found = data_of(entry, _Searched)
@@ -71,7 +71,7 @@ def quantize_step(
             "graph": {name: graph.record.sha256 for name, graph in graphs.items()},
             "examples": captured.data_digest,
             "formats": metadata.quantize,
-            "formats of the backend": [choices.formats, choices.int4_blocks],
+            "formats of the backend": [choices.formats, choices.int4_blocks, choices.rounds_inputs],
             "axis ranges": captured.summary.ranges,
         }
         return Job(
@@ -94,9 +94,12 @@ def export_steps(
     transforms: Sequence[str],
     trace: Step[Entry],
     calibration: Step[Calibration],
+    backend: Backend | None,
 ) -> tuple[list[Step[object]], Step[Graph]]:
     """In place of `export.export_steps`, for a component with a format. Its graph comes with a reference."""
     parts = export.proof_steps(captured, spec, limits, trace, always=True)
+    if _choices(captured, backend).rounds_inputs_in(spec.quantization):
+        spec = dataclasses.replace(spec, rounds_inputs=True)
 
     def prepare(values: Values) -> Job[Graph]:
         traced = values(trace)
@@ -121,6 +124,10 @@ def record_step(calibration: Step[Calibration]) -> Step[Mapping[str, Any]]:
 def unfit_step(calibration: Step[Calibration]) -> Step[Mapping[str, int]]:
     """What the search found of its examples, so that `quality` need not run them again."""
     return derived("unfit examples", None, lambda values: values(calibration).unfit, [calibration])
+
+
+def _choices(captured: Captured, backend: Backend | None) -> Choices:
+    return choices_for(backend.target.backend if backend else captured.model.source.config.backend)
 
 
 def _simulated(layers: Path, module: nn.Module) -> contextlib.AbstractContextManager[None]:

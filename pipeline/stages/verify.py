@@ -67,7 +67,9 @@ class Candidate:
     def gpu(self) -> str | None:
         return self.backend.target.gpus[0] if self.engine and self.backend.target.gpus else None
 
-    def load(self, metadata: Metadata, *, literal: bool = False, kernels: Kernels = "default") -> LoadedComponent:
+    def load(
+        self, metadata: Metadata, *, literal: bool = False, unrounded: bool = False, kernels: Kernels = "default"
+    ) -> LoadedComponent:
         from pipeline.runtime.component import LoadedComponent
 
         backend = self.backend if self.engine else OnnxRuntimeBackend()
@@ -75,7 +77,11 @@ class Candidate:
         several = len(metadata.components) > 1
         # Host code is allowed, because the engine is of our own making.
         options = LoadOptions(
-            literal=literal or not self.engine, takes_turns=several, allow_host_code=True, kernels=kernels
+            literal=literal or not self.engine,
+            unrounded=unrounded,
+            takes_turns=several,
+            allow_host_code=True,
+            kernels=kernels,
         )
         engine = backend.load(spec, backend.file_name(spec), spans_of(self.files), options)
         cache_runner = backend.cache_runner(engine, options) if spec.token_axes else None
@@ -202,33 +208,49 @@ def _whole(
     metadata: Metadata,
     _: Path,
 ) -> Comparison:
+    from pipeline.export import activations
     from pipeline.export.axes import sample_sizes
     from pipeline.export.reference import on_device
     from pipeline.verify.whole import verify_whole
 
     subject = captured.model.load()
     specs = {candidate.graph.spec.name: candidate.graph.spec for candidate in candidates}
-    plan = sample_sizes({axis: captured.summary.ranges[axis] for axis in captured.summary.sampled_axes})
-    if captured.summary.is_undivided and not captured.summary.has_private_sample:
-        plan = plan[1:2]  # It has been compared at every size. This tests attaching it.
-    runs = in_turn(candidates, metadata)
+    every_size = sample_sizes({axis: captured.summary.ranges[axis] for axis in captured.summary.sampled_axes})
+    # The noise of rounded activations hides a fault as large as itself. ONNX Runtime can run the rest without it.
+    is_on_cpu = all(
+        not candidate.engine or candidate.backend.target.backend == "onnxruntime" for candidate in candidates
+    )
+    runs_unrounded = is_on_cpu and any(spec.rounds_activations for spec in specs.values())
+    plan = every_size
+    is_compared = captured.summary.is_undivided and not captured.summary.has_private_sample
+    if is_compared or (runs_unrounded and len(specs) == 1):
+        plan = every_size[1:2]  # It has been compared at every size. This tests attaching it.
     seed = captured.model.source.config.seed
 
     def work() -> dict[str, Any]:
         with as_rewritten(subject, [candidate.graph for candidate in candidates], metadata.transforms):
-            return verify_whole(subject, metadata, specs, runs, plan, seed)
+            if runs_unrounded:
+                exact = {name: spec.unrounded() for name, spec in specs.items()}
+                with activations.unrounded():
+                    verify_whole(
+                        subject, metadata, exact, in_turn(candidates, metadata, unrounded=True), every_size, seed
+                    )
+            return verify_whole(subject, metadata, specs, in_turn(candidates, metadata), plan, seed)
 
     return Comparison(candidates[0].level, on_device(subject, captured.model.device, work))
 
 
-def in_turn(candidates: Sequence[Candidate], metadata: Metadata) -> dict[str, Callable[..., Any]]:
+def in_turn(
+    candidates: Sequence[Candidate], metadata: Metadata, *, unrounded: bool = False
+) -> dict[str, Callable[..., Any]]:
     """Each component's `run`. On the CPU, a large model's graphs would not all fit beside its fp32 weights."""
     loaded: dict[str, LoadedComponent] = {}
 
     def run(candidate: Candidate, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if (name := candidate.graph.spec.name) not in loaded:
             loaded.clear()
-            loaded[name] = candidate.load(metadata, literal=True)  # The optimizer would copy the mapped weights.
+            # The optimizer would copy the mapped weights.
+            loaded[name] = candidate.load(metadata, literal=True, unrounded=unrounded)
         return loaded[name].run(inputs)
 
     large = [candidate for candidate in candidates if candidate.graph.size > _LARGE and not candidate.gpu]
@@ -236,7 +258,7 @@ def in_turn(candidates: Sequence[Candidate], metadata: Metadata) -> dict[str, Ca
         candidate.graph.spec.name: functools.partial(run, candidate)
         # A KV cache needs its engine to stay loaded.
         if candidate in large and not candidate.graph.spec.token_axes
-        else candidate.load(metadata, literal=bool(large))
+        else candidate.load(metadata, literal=bool(large), unrounded=unrounded)
         for candidate in candidates
     }
 

@@ -49,8 +49,8 @@ def runner_of(
 def as_component(program: Program, components: Collection[ComponentSpec]) -> ComponentSpec:
     """The program as one component, which is as exact as the least exact of those that it calls."""
     precision = max((spec.precision for spec in components), key=PRECISIONS.index)
-    quantization = next((spec.quantization for spec in components if spec.rounds_activations), None)
-    return ComponentSpec(NAME, "", "", precision, program.inputs, program.outputs, quantization=quantization)
+    is_rounded = any(spec.rounds_activations for spec in components)
+    return ComponentSpec(NAME, "", "", precision, program.inputs, program.outputs, rounds_inputs=is_rounded or None)
 
 
 def verify_program(

@@ -1,16 +1,22 @@
 """A small ResNet in 8 bits: its norms, its shortcuts and its first layer."""
 
+import dataclasses
+
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from pipeline.errors import VerificationError
 from pipeline.quantize import methods, rounding
 from pipeline.quantize.component import simulated
+from pipeline.quantize.graph import write
 from pipeline.quantize.rounding import Quantized
 from pipeline.quantize.statistics import Statistics
+from pipeline.quantize.uses import quantizable
 from tests.export.workbench import Formula
 from tests.quantize.models import image, manifest, quantized, trained_norm
 
@@ -96,3 +102,25 @@ def test_a_shortcut_in_fp32_is_rounded_too_and_no_wide_weight_stays(tmp_path):
         onnx.TensorProto.INT8
     ]
     assert "CastLike" in {node.op_type for node in graph.node}
+
+
+@pytest.mark.parametrize("format", ["int8", "int8-weights"])
+def test_a_weight_whose_shape_the_graph_reads_is_stored_only_as_codes(format):
+    module = nn.Conv2d(16, 8, 1, bias=False)
+    graph = ir.from_onnx_text("""
+        <ir_version: 10, opset_import: ["": 20]>
+        model (float[1, 16, 2, 2] x) => (float[1, 8, 2, 2] y) <float[1] zero = {0}, float[1] "module.weight" = {0}> {
+            cast = Cast<to = 1>("module.weight")
+            outputs = Shape<end = 1>(cast)
+            bias = Expand(zero, outputs)
+            sums = Conv(x, cast, bias)
+            y = Relu(sums)
+        }""")
+    graph.graph.initializers["module.weight"].const_value = ir.tensor(module.weight.detach().numpy())
+    layer = Quantized(format, torch.ones(8, 16, 1, 1, dtype=torch.int8), torch.ones(8, 1))
+    layer = dataclasses.replace(layer, input_scale=torch.tensor(1.0) if format == "int8" else None)
+    write(graph, quantizable(graph.graph, module), {"weight": layer}, {})
+    stored = [value.dtype for value in graph.graph.initializers.values() if value.const_value.size == 128]
+    assert stored == [ir.DataType.INT8] and "Shape" not in {node.op_type for node in graph.graph}
+    (y,) = ReferenceEvaluator(ir.to_proto(graph)).run(None, {"x": np.ones((1, 16, 2, 2), np.float32)})
+    assert np.array_equal(y, np.full((1, 8, 2, 2), 16))

@@ -13,8 +13,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from pipeline import cgroup, log
 from pipeline.backends import arrays, graphs
 from pipeline.backends.arrays import Array, Tensor
-from pipeline.backends.onnxruntime import fp4, int4
+from pipeline.backends.onnxruntime import fp4, roundings
 from pipeline.backends.onnxruntime.cache_products import read_cache_in_place
+from pipeline.backends.onnxruntime.integer_kernels import use_integer_kernels
 from pipeline.backends.onnxruntime.weight_reads import read_weights_in_place
 from pipeline.backends.protocol import LoadOptions
 from pipeline.backends.retype import NARROW, retype_to_fp32
@@ -81,14 +82,19 @@ def open_session(
     folder = side_files[0].path.resolve().parent if side_files else Path()
     if side_files:
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    if options.unrounded:
+        roundings.leave_out(model.graph)
     if not options.literal:
-        int4.use_int4_kernels(model, folder)
+        use_integer_kernels(model, folder)
     # The CPU provider has no bf16 kernels, and few for fp16. In fp32, the graph keeps its structure and its
     # rounded weights; what goes untested is the rounding of activations.
     widened = not keeps_casts and retype_to_fp32(model, NARROW)
     fp4.spell_out(model)
     # Its fused kernels round in ways of their own, and it drops a Relu before a quantization to FP8.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
+    if any(node.op_type == "MatMulNBits" for node in model.graph.node):
+        # On Arm, that library would round an input with one scale for a whole row.
+        settings.add_session_config_entry("mlas.disable_kleidiai", "1")
     if options.literal:
         read_weights_in_place(model)
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
