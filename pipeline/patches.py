@@ -87,6 +87,21 @@ COMPLEX_MEAN = Patch(
 )
 SQRT = Patch(("math:sqrt",), "torch 2.13", "It would turn a length into a plain number.")
 EYE = Patch(("torch:eye",), "torch 2.13", "It would fix a length.")
+AS_TENSOR = Patch(("torch:as_tensor", "torch:asarray"), "torch 2.13", "It would fix the sizes that it is given.")
+NEW_TENSOR = Patch(("torch:Tensor.new_tensor",), "torch 2.13", AS_TENSOR.reason)
+RESIZING = Patch(
+    tuple(
+        f"torch._C._nn:{kernel}"
+        for kernel in (
+            *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+            *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
+            *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+            *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+        )
+    ),
+    "torch 2.13",
+    "It would fix a factor that follows from a size. Users import `interpolate`, which calls it, by name.",
+)
 LINSPACE = Patch(
     ("torch:linspace",), "torch 2.13", "It would fix a length, and its stock form rounds otherwise than PyTorch."
 )

@@ -29,7 +29,11 @@ _WEIGHTED = frozenset(
 _PRODUCTS = _WEIGHTED | {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "bilinear", "prelu"}
 _ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
 _EMULATED = _PRODUCTS | {"scaled_dot_product_attention"}
-_NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm", "grid_sample"})
+_NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm"})
+#: These read an image at computed places. A CPU's kernels lack a narrow type, or compute the places in it too.
+_SAMPLERS = frozenset(
+    {"grid_sample", "grid_sampler", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d"}
+)
 #: These guard a division or a root with an epsilon that is zero in fp16, so they compute in fp32.
 _DISTANCES = frozenset({"cosine_similarity", "normalize", "pairwise_distance", "cdist", "pdist", "dist"})
 #: What can be asked of a weight without its values.
@@ -294,6 +298,8 @@ class _Mixing(TorchFunctionMode):
         operands = (args, kwargs or {})
         if name in _DISTANCES:
             return self._in_fp32(func, operands)
+        if name in _SAMPLERS:
+            return self._sampled(func, operands)
         if name not in _PRODUCTS and name not in _ATTENTION and name not in _NORMS:
             return func(*args, **operands[1])
         dtypes = [leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)]
@@ -305,6 +311,14 @@ class _Mixing(TorchFunctionMode):
             args, kwargs = _cast(operands, torch.float32)
             return _cast(func(*args, **kwargs), dtypes[0])
         return func(*operands[0], **operands[1])
+
+    def _sampled(self, func: Callable[..., object], operands: tuple[Sequence[object], Mapping[str, object]]) -> object:
+        """The result has the image's type. In a graph, all but `grid_sample` have a rewrite that widens the places."""
+        dtypes = [leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)]
+        if len(set(dtypes)) == 1 and not self.emulate and not name_of(func).startswith("grid"):
+            return func(*operands[0], **operands[1])
+        args, kwargs = _cast(operands, torch.float32)
+        return _cast(func(*args, **kwargs), dtypes[0])
 
     def _in_fp32(self, func: Callable[..., object], operands: tuple[Sequence[object], Mapping[str, object]]) -> object:
         dtypes = {leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)}

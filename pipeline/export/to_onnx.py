@@ -59,7 +59,7 @@ def translate(program: ExportedProgram) -> ir.Model:
 def _decomposed(program: ExportedProgram, registry: torch_private.LazyRegistry, **_: object) -> ExportedProgram:
     rewrites: dict[object, list[Fix]] = {}
     for fix in fixes("rewrite"):
-        for operator in fix.operators:
+        for operator in _operators_of(fix):
             rewrites.setdefault(operator, []).append(fix)
 
     def retraced(program: ExportedProgram) -> ExportedProgram:
@@ -85,6 +85,17 @@ def _decomposed(program: ExportedProgram, registry: torch_private.LazyRegistry, 
         if any(stale):
             program = retraced(program)
     return program
+
+
+def _operators_of(fix: Fix) -> Iterator[object]:
+    """One that is given by its name exists only if the model has imported its library."""
+    for operator in fix.operators:
+        if not isinstance(operator, str):
+            yield operator
+            continue
+        library, _, name = operator.partition("::")
+        if hasattr(getattr(torch.ops, library), name):
+            yield getattr(getattr(torch.ops, library), name).default
 
 
 def _rewrite(candidates: list[Fix], stock: Callable[..., object] | None, /, *args: object, **kwargs: object) -> object:

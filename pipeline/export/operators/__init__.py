@@ -5,6 +5,7 @@ from pipeline.export.operators import (  # noqa: F401
     arithmetic,
     attention,
     complex_numbers,
+    einsum,
     exponentials,
     factories,
     fourier,
@@ -12,10 +13,13 @@ from pipeline.export.operators import (  # noqa: F401
     integers,
     pooling,
     recurrent,
+    regions,
     resampling,
     selections,
     shapes,
     sizes,
+    sorting,
+    windows,
 )
 
 # Fixes run in the order of their entry: `routing` takes what `selections` leaves, and a cast would hide a literal.

@@ -33,14 +33,6 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: int | None = None)
     return torch.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 
-@rewrite(_aten.median.dim)
-def median(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    """It has no stock translation."""
-    middle = (self.shape[dim] - 1) // 2
-    picked = (ordered.select(dim, middle) for ordered in self.sort(dim))
-    return tuple(result.unsqueeze(dim) if keepdim else result for result in picked)
-
-
 @rewrite(_aten.cummax.default)
 def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """It has no stock translation."""
@@ -56,17 +48,6 @@ def cummax(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """It has no stock translation."""
     return scan(torch.mul, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim)
-
-
-@rewrite(_aten.sort.stable)
-def stable_sort(self: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
-    """TensorRT promises no order among equal elements. A second sort puts each run of them in order."""
-    values, order = (self.int() if self.dtype == torch.bool else self).movedim(dim, -1).sort(-1, descending)
-    if stable:
-        size = values.shape[-1]
-        runs = (values != values.index_select(-1, (torch.arange(size) - 1).clamp(min=0))).cumsum(-1)
-        order = (runs * size + order).sort()[0] - runs * size
-    return values.movedim(-1, dim).to(self.dtype), order.movedim(-1, dim)
 
 
 @rewrite(_aten.remainder.Scalar, _aten.remainder.Tensor, _aten.remainder.Scalar_Tensor)

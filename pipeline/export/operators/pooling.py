@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline import patches
 from pipeline.export.operators.table import rewrite, substitute
@@ -26,25 +25,6 @@ def adaptive_avg_pool(self: Tensor, output_size: Sequence[int]) -> Tensor:
         inside = (((places + 1) * count > windows * size) & (places * count < (windows + 1) * size)).float()
         self = (self.movedim(dim, -1) @ (inside / inside.sum(0)).to(self.dtype)).movedim(-1, dim)
     return self
-
-
-def _covers_all(
-    self: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> bool:
-    is_plain = ceil_mode and not any(padding) and divisor_override is None
-    return is_plain and all(statically_known_true(size <= min(kernel_size)) for size in self.shape[-2:])
-
-
-@rewrite(_aten.avg_pool2d.default, when=_covers_all)
-def average_of_all(self: Tensor, *_: object, **__: object) -> Tensor:
-    """With `ceil_mode`, a window may be far larger than the image. TensorRT bounds a window's size."""
-    return self.mean((-2, -1), keepdim=True)
 
 
 @substitute(patches.MAX_POOL_1D)

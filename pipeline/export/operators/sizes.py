@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -13,7 +13,7 @@ from onnxscript.onnx_types import TensorType
 from torch import Tensor
 
 from pipeline import patches
-from pipeline.export.operators.table import rewrite, substitute, translation
+from pipeline.export.operators.table import fixes, rewrite, substitute, translation
 
 _aten = torch.ops.aten
 _NEAREST = (_aten.upsample_nearest1d.vec, _aten.upsample_nearest2d.vec, _aten.upsample_nearest3d.vec)
@@ -152,6 +152,17 @@ def adaptive_max_pool(self: Tensor, output_size: Sequence[int]) -> tuple[Tensor,
         self = highest.movedim(-1, dim)
         indices = picked.movedim(-1, dim)
     return self, indices
+
+
+@substitute(patches.RESIZING)
+def resize_by_dynamic_factors(original: Callable[..., Tensor], *arguments: Any, **named: Any) -> Tensor:
+    """The operator's factors are plain numbers. Its rewrite takes any, so that is traced in its place."""
+    factors = arguments[-1] if arguments else None
+    if not (isinstance(factors, list | tuple) and _is_symbolic(*factors)):
+        return original(*arguments, **named)
+    operator = getattr(_aten, original.__name__).vec
+    rewrites = (fix for fix in fixes("rewrite") if operator in fix.operators and fix.applies(*arguments))
+    return cast(Tensor, next(rewrites).function(*arguments))
 
 
 def _is_uneven(self: Tensor, output_size: Sizes, factors: Factors) -> bool:

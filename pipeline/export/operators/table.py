@@ -51,6 +51,7 @@ def rewrite(*operators: object, when: Callable[..., object] | None = None) -> Ca
 
     The fix and `when` take the operator's arguments. If the fix returns `NotImplemented`, the next one is tried, and
     then the stock form. A graph that holds an operator for which `when` is true is traced a second time.
+    An operator of a library that may be missing is given by its name, as in "torchvision::roi_align".
     """
     return _entry("rewrite", operators, when)
 
