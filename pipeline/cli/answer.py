@@ -32,6 +32,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @click.option("--language", help="For Whisper, the language that is spoken: fr, or French. Default: it is detected.")
 @click.option("--timestamps", is_flag=True, help="Print when each segment or word of --audio starts and ends.")
+@click.option("--picture", type=_FILE, metavar="FILE", help="Write --image with its boxes, mask or labels drawn on it.")
 @threads_option
 @public_key_option
 @host_code_option
@@ -44,12 +45,13 @@ def run(
     max_new_tokens: int | None,
     language: str | None,
     timestamps: bool,
+    picture: Path | None,
     threads: int | None,
     public_key: Sequence[str] | None,
     allow_host_code: bool,
     as_json: bool,
 ) -> None:
-    """Print a bundle's answer: labels, text or an embedding. It needs no checkpoint."""
+    """Print a bundle's answer: labels, boxes, text or an embedding. It needs no checkpoint."""
     from pipeline.backends.protocol import LoadOptions
     from pipeline.load import load_with_family
 
@@ -71,7 +73,9 @@ def run(
             max_new_tokens=max_new_tokens,
             language=language,
             timestamps=timestamps,
+            picture=picture,
         )
+    answer.pop("mask", None)  # It has a number for each pixel.
     lines = _timed_lines if timestamps else _lines
     terminal.show(as_json, outcome(contents) | answer, lambda: lines(answer), verbatim="text" in answer)
 

@@ -366,6 +366,8 @@ class Config(Section):
     #: The user's own steps before and after the model: functions, as `model.factory` names one.
     preprocess: Text | None = None
     postprocess: Text | None = None
+    #: The names of the model's classes, in the order of their numbers.
+    labels: list[Text] = []
     #: The most rows of an output whose size depends on values.
     max_results: Count | None = None
     #: By component, with `default` for the rest.

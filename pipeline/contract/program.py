@@ -67,6 +67,7 @@ class Program:
         samples: The file of the whole model's reference samples.
         axes: Those of its inputs and its graphs that the rest of the metadata lacks.
         is_required: Whether the config asked for steps around the model, so that no bundle may lack it.
+        labels: For such a program, the names of the classes, in the order of their numbers.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -80,6 +81,7 @@ class Program:
     samples: str | None = None
     axes: Mapping[str, AxisRange] = field(default_factory=dict)
     is_required: bool = False
+    labels: tuple[str, ...] = ()
 
     @property
     def data_files(self) -> list[str]:
@@ -101,6 +103,7 @@ class Program:
             "tensors_file": self.tensors_file,
             "samples": self.samples,
             "required": self.is_required,
+            "labels": list(self.labels),
             "axes": {name: [axis.min, axis.opt, axis.max, axis.step] for name, axis in self.axes.items()},
         }
         return {
@@ -130,6 +133,7 @@ class Program:
             samples=assert_plain_name(data["samples"]) if "samples" in data else None,
             axes=read_program_axes(data),
             is_required=data.get("required") is True,
+            labels=tuple(map(_text, data.get("labels", ()))),
         )
 
 

@@ -29,6 +29,14 @@ class DimensionError(TypedDict):
     relative: float
 
 
+class TrueLabelsRecord(TypedDict):
+    #: `mAP` or `mean IoU`.
+    measure: str
+    #: That of the fp32 model, and that of the bundle.
+    reference: float
+    value: float
+
+
 class _QualityOfEveryRelease(TypedDict):
     measure: str
     value: float
@@ -48,6 +56,7 @@ class QualityRecord(_QualityOfEveryRelease, total=False):
     #: For a policy: the output whose `dimensions` are listed.
     dimensions_of: str
     dimensions: dict[str, DimensionError]
+    true_labels: TrueLabelsRecord
     drawn: int
     #: By cause, how many of the `drawn` examples were left out.
     skipped: dict[str, int]

@@ -13,7 +13,7 @@ import torch
 
 from pipeline.config.schema import DataConfig
 from pipeline.contract.profiles import AxisRange
-from pipeline.data import Unfit, examples, files, tensors
+from pipeline.data import Unfit, annotations, examples, files, photos, tensors
 from pipeline.data.errors import naming_the_setting
 from pipeline.data.layout import Layout, layout_of
 from pipeline.data.table_columns import TableRow
@@ -21,6 +21,7 @@ from pipeline.errors import EnginesmithError, InputError
 from pipeline.export import reference
 from pipeline.export.fingerprint import raw_bytes
 from pipeline.family.subject import Subject
+from pipeline.measures.true_labels import TrueLabels
 from pipeline.wiring import structure
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Batch:
     examples: Sequence[object]
     #: The same rows, as `reference.call_model` takes them, on the CPU.
     inputs: Mapping[str, object]
+    #: For each row, where a COCO file gives them.
+    truths: Sequence[TrueLabels] = ()
 
 
 @dataclass(frozen=True)
@@ -89,23 +92,32 @@ def load(
     encode = encoder_of(subject, layout, data)
     least = max(_LEAST_EXAMPLES, _LEAST_BATCHES * batch_size)
     found = draw(data, encode, layout, batch_size, seed, least, max(most, least))
-    calibration, held_out = (batched(part, encode, batch_size) for part in _divided(found.singles, batch_size))
+    parts = (batched(part, encode, batch_size) for part in _divided(found.singles, batch_size))
+    calibration, held_out = ([_with_truths(batch, subject, data) for batch in part] for part in parts)
     _assert_runs(subject, data.path, calibration[0])
     return Data(calibration, held_out, found.skipped, found.drawn)
 
 
+def _with_truths(batch: Batch, subject: Subject, data: DataConfig) -> Batch:
+    return Batch(batch.examples, batch.inputs, photos.true_labels_of(batch.examples, batch.inputs, subject, data))
+
+
 def encoder_of(subject: Subject | None, layout: Layout, data: DataConfig) -> Encode:
-    """The family's own encoding of examples, or else the default one.
+    """The program's steps before the model, the family's own encoding of examples, or else the default one.
 
     Raises:
         InputError: The config says how to prepare inputs that the family prepares itself.
     """
     own = subject.encode if subject else None
-    if own is None:
+    steps = subject.preprocessing if subject else None
+    if not (own or steps):
         return functools.partial(tensors.encode, layout, data)
     for key in ("features", "normalize", "resize"):
         if getattr(data, key):
             raise InputError(f"data.{key} is set, but this model's own processor prepares its inputs.", "Leave it out.")
+    if steps:
+        return functools.partial(photos.encode, steps)
+    assert own is not None
     return lambda examples: own(examples, layout.ranges)
 
 
@@ -134,6 +146,7 @@ def _encoded(examples: Iterable[object], encode: Encode, least: int, most: int) 
         copies = example.copies if isinstance(example, TableRow) else 1
         drawn += copies
         try:
+            annotations.assert_fit(example)
             inputs = _on_cpu(encode([example]))
         except (EnginesmithError, MemoryError, ImportError):
             raise

@@ -23,6 +23,7 @@ from pipeline.data.cells import is_blank
 from pipeline.data.errors import Ambiguous, Unfit
 from pipeline.data.table_columns import Table, columns_of, is_path, table_of
 from pipeline.errors import InputError
+from pipeline.runtime.images import UnclearImage, as_rgb, read_image
 
 _PAIRS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "context"))
 TARGETS = ("target", "summary", "translation", "completion", "response", "output", "answer")
@@ -111,9 +112,9 @@ def image_in(value: object, table: Table) -> Image.Image:
         value = _image_of_array(np.asarray(value))
     try:
         if isinstance(value, Image.Image):
-            return media.as_rgb(value)
-        return media.read_image(_opened(value, "image", table))
-    except media.UnclearImage as error:
+            return as_rgb(value)
+        return read_image(_opened(value, "image", table))
+    except UnclearImage as error:
         raise Unfit(f"its image {error.fault}") from None
     except InputError:
         raise Unfit("its image is missing or damaged") from None

@@ -20,8 +20,9 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.checkpoints.model_folder import assert_no_pointer, read_json
-from pipeline.data import cameras, files, media
+from pipeline.data import cameras, files
 from pipeline.errors import InputError, summary
+from pipeline.runtime.images import read_image
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ def read_camera(root: Path, row: Mapping[str, Any], key: str, video: tuple[Path,
             pixels = cameras.frame_at(path, start + np.ravel(row["timestamp"])[0])
     else:
         stored = io.BytesIO(row[key]["bytes"]) if row[key]["bytes"] else root / row[key]["path"]
-        pixels = np.array(media.read_image(stored, f"an image of {key} in {root}"))
+        pixels = np.array(read_image(stored, f"an image of {key} in {root}"))
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from pipeline.config.schema import DataConfig
-from pipeline.data import files, tables
+from pipeline.data import coco, files, tables
 from pipeline.data.cells import UNNAMED, Row, is_blank, plain
 from pipeline.data.table_columns import described
 from pipeline.errors import InputError, nearest, summary
@@ -44,6 +44,9 @@ def from_files(data: DataConfig, seed: int, most: int) -> Iterable[object]:
         for row, (_, copies) in zip(rows, counted, strict=True):
             row.copies = copies
         return rows
+    if kind == "coco":
+        rows = coco.rows_of(path)
+        return described(random.Random(seed).sample(rows, len(rows))[: _SPARE * most], data)
     found = files.media_in(path)
     drawn = random.Random(seed).sample(found, len(found))[: _SPARE * most]
     return described([_row_of_file(file, path) for file in drawn], data)

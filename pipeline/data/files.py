@@ -10,7 +10,7 @@ from typing import Literal
 
 from pipeline.checkpoints.model_folder import read_json
 from pipeline.config.schema import DataConfig
-from pipeline.data import tables
+from pipeline.data import coco, tables
 from pipeline.data.cells import Row, plain
 from pipeline.data.errors import naming_the_setting
 from pipeline.errors import InputError
@@ -30,7 +30,7 @@ _LITTER = ("__MACOSX", "@eaDir")
 _FUNCTION = re.compile(r"(?P<file>.+\.py)\s*:\s*[\w.]+|[\w.]+:[\w.]+", re.IGNORECASE)
 _KINDS = (
     "Give lines of text (.txt), a table (.jsonl, .json, .csv, .tsv, .parquet), a folder of images or sounds, "
-    "a LeRobot dataset, or FILE.py:FUNCTION."
+    "a COCO file, a LeRobot dataset, or FILE.py:FUNCTION."
 )
 
 
@@ -53,6 +53,8 @@ def files_of(source: DataConfig | str) -> list[Path]:
         return _limited(path, _dataset_files(path))
     if kind == "media":
         return media_in(path)
+    if kind == "coco":
+        return [path, *_limited(path, (file for row in coco.rows_of(path) for file in _paths_in(row)))]
     if data.image is None and data.audio is None and not tables.may_mention(path, _MEDIA_SUFFIX):
         return [path]
     with naming_the_setting(data):
@@ -60,21 +62,25 @@ def files_of(source: DataConfig | str) -> list[Path]:
         return [path, *_limited(path, (file for row in rows for file in _paths_in(row)))]
 
 
-def kind_of(path: Path) -> tuple[Literal["table", "media", "episodes"], Path]:
-    """The kind, and the path to read. A folder whose files a `metadata` table describes is that table."""
+def kind_of(path: Path) -> tuple[Literal["table", "coco", "media", "episodes"], Path]:
+    """The kind, and the path to read. A folder whose files a `metadata` table or a COCO file describes is that file."""
     if _existing(path).is_file():
         if path.suffix.lower() not in tables.SUFFIXES:
             raise InputError(f"the data {path} is of no known kind.", _KINDS)
-        return "table", path
+        return ("coco" if coco.is_coco(path) else "table"), path
     if not path.is_dir():
         raise InputError(f"the data {path} is a pipe or a device, which cannot be read twice.", "Save it as a file.")
     if (path / "meta/info.json").is_file():
         return "episodes", path
     described = [file for file in sorted(path.iterdir()) if file.name.lower() in _METADATA_TABLES]
+    annotated = [] if described else coco.files_in(path)
+    described += annotated
     if len(described) > 1:
         raise InputError(
             f"the folder {path} has both {described[0].name} and {described[1].name}.", "Give one of them as the data."
         )
+    if annotated:
+        return "coco", annotated[0]
     return ("table", described[0]) if described else ("media", path)
 
 

@@ -1,85 +1,14 @@
-"""Users' images and sounds, as models take them."""
+"""Users' sounds, as models take them."""
 
 from __future__ import annotations
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import InputError, summary
-
-if TYPE_CHECKING:
-    from PIL import Image
-
-#: An image of 8 bits that is saved in 16 has each value multiplied by this.
-_WIDENED = 257
-
-
-class UnclearImage(InputError):
-    """An image that could become more than one RGB picture of 8 bits."""
-
-    def __init__(self, name: str, fault: str, remedy: str) -> None:
-        super().__init__(f"{name} {fault}.", remedy)
-        self.fault = fault
-
-
-def read_image(path: Path | io.BytesIO, name: str | None = None) -> Image.Image:
-    """In RGB, and turned as its camera noted.
-
-    Args:
-        path: The file, or its bytes.
-        name: What errors call it, in place of its path.
-
-    Raises:
-        InputError: It cannot be read, or it is an `UnclearImage`.
-    """
-    from PIL import Image, ImageOps
-
-    name = name or str(path)
-    try:
-        with Image.open(path) as image:
-            # The further frames of a phone's JPEG are previews and maps of the first.
-            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-                raise UnclearImage(name, "has several frames or pages", "Save the one that is meant by itself.")
-            return as_rgb(ImageOps.exif_transpose(image), name)
-    except InputError:
-        raise
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        raise InputError(f"{name} is no image that can be read: {cause}.", "Save it as PNG or JPEG.") from error
-
-
-def as_rgb(image: Image.Image, name: str = "the image") -> Image.Image:
-    """With 8 bits a channel. Pillow's own conversion clips deeper values, and shows what transparency hides.
-
-    Raises:
-        UnclearImage: That takes a choice which only the model's training knows.
-    """
-    from PIL import Image
-
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        if image.mode == "F" or (values % _WIDENED).any() or values.min() < 0 or values.max() > 255 * _WIDENED:
-            raise UnclearImage(
-                name,
-                "has 16 or 32 bits a pixel, and nothing says which values are black and white",
-                "Convert it to 8 bits in the way that the model's training did.",
-            )
-        image = Image.fromarray((values // _WIDENED).astype(np.uint8))
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        raise UnclearImage(name, "has the inks of a printer's profile for colours", "Convert it to RGB.")
-    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = image.convert("RGBA")
-        if np.asarray(image.getchannel("A")).min() < 255:
-            raise UnclearImage(
-                name,
-                "is transparent in places, and nothing says what lies behind",
-                "Flatten it onto the background that the model expects.",
-            )
-    return image.convert("RGB")
 
 
 def read_audio(path: Path | io.BytesIO, rate: int) -> NDArray[np.float32]:

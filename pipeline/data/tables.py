@@ -26,7 +26,7 @@ SUFFIXES = frozenset((*_TEXT, *_JSON, *_DELIMITED, *_PARQUET))
 
 def rows_of(path: Path, data: DataConfig) -> Iterator[Row]:
     """Each row that is not empty. `InputError` if the file is damaged, ambiguous or past the limit."""
-    with _reading(path):
+    with reading(path):
         yield from (row for row in _all_rows(path, data) if not all(map(is_blank, row.values())))
 
 
@@ -34,12 +34,13 @@ def may_mention(path: Path, pattern: re.Pattern[str]) -> bool:
     """False only if no cell matches. Searching the lines is many times faster than reading the rows."""
     if path.suffix.lower() in _PARQUET:
         return True
-    with _reading(path):
+    with reading(path):
         return any(map(pattern.search, _lines(path)))
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Raises `InputError` for a file that is too large or no real one, and for what reading it in the block raises."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(

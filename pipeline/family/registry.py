@@ -55,6 +55,7 @@ def locate(config: Config, root: Path) -> Source:
     kept |= {name: sections[name]} if name in sections else {}
     if config.has_steps:
         kept |= {key: getattr(config, key) for key in ("end_to_end", "preprocess", "postprocess")}
+    kept |= {"labels": config.labels} if config.labels else {}
     kept |= {"state": config.state} if config.state.is_declared else {}
     source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
     entry = plugins.find("recipe", name)

@@ -125,6 +125,8 @@ class Subject:
     has_users_sample: bool = False
     #: By the name of an output, for the measure of quality. An output that has none must pass under every reading.
     readings: Mapping[str, Reading] = field(default_factory=dict)
+    #: Not public. The names of its classes, in the order of their numbers.
+    labels: Sequence[str] = ()
     #: Not public. What `bundle.run` runs, where that is not the model's own call; or why it can run nothing.
     program: EndToEnd | NoProgram | None = None
     #: Not public. For `end_to_end`: the steps around the model, of which loading makes its `program`.

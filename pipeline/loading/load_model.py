@@ -93,6 +93,8 @@ def made_ready(subject: Subject, source: Source) -> Iterator[Subject]:
             subject = dataclasses.replace(reference.in_one_precision(subject), has_users_sample=True)
         if source.config.state.is_declared:
             subject = with_explicit_state(subject, source.config.state)
+        if source.config.labels:
+            subject = dataclasses.replace(subject, labels=source.config.labels)
         if source.config.has_steps:
             subject = with_steps(subject, source)
         yield subject

@@ -11,8 +11,12 @@ import numpy as np
 from pipeline.backends.arrays import Array
 from pipeline.measures.channels import masked
 from pipeline.measures.classes import Integers, Logits, Span
+from pipeline.measures.detections import DetectionMeasure
 from pipeline.measures.figures import Figure, Measure, main_budget
+from pipeline.measures.masks import MaskMeasure, is_mask
+from pipeline.measures.objects import NAMES, has_lost_numbers, holds_detections
 from pipeline.measures.readings import Reading
+from pipeline.measures.true_labels import OnTrueLabels, TrueLabels
 from pipeline.measures.undeclared import Undeclared
 from pipeline.measures.values import CLOSENESS_BUDGET, ChannelError, Embeddings, Values
 
@@ -29,33 +33,44 @@ _MANY_CLASSES_BUDGET = 0.4
 
 
 class Comparison:
-    """Compares all of a model's outputs with a reference's, in memory that does not grow with the examples.
+    """Compares all of a model's outputs with a reference's, and keeps of an example no more than a detector's boxes.
 
     Args:
         readings: By output, how it is read, where that is known.
         dimensions: For a policy's actions, by output, the label of each index of the last axis.
+        labels: The names of a detector's or a segmenter's classes.
     """
 
     def __init__(
-        self, readings: Mapping[str, Reading] | None = None, dimensions: Mapping[str, Sequence[str]] | None = None
+        self,
+        readings: Mapping[str, Reading] | None = None,
+        dimensions: Mapping[str, Sequence[str]] | None = None,
+        labels: Sequence[str] = (),
     ) -> None:
         self._readings = readings or {}
         self._dimensions = dimensions or {}
+        self._labels = labels
         self._measures: dict[str, list[Measure]] = {}
+        self._detections: DetectionMeasure | None = None
+        self._masks: dict[str, MaskMeasure] = {}
         #: By output, what made an example incomparable.
         self._faults: dict[str, str] = {}
 
     @property
     def outputs(self) -> list[str]:
         """The names of those that were judged."""
-        return list(self._measures)
+        return [*(NAMES if self._detections else ()), *self._masks, *self._measures]
 
-    def add(self, expected: Outputs, actual: Outputs) -> None:
+    def add(self, expected: Outputs, actual: Outputs, truth: TrueLabels | None = None) -> None:
         """Count one example. Floats are of a type that NumPy has."""
+        if holds_detections(expected) and expected["scores"].ndim == 1:
+            expected, actual = self._add_detections(expected, actual, truth)
         for name, before in expected.items():
             fault = fault_of(before, actual.get(name))
             if fault:
                 self._faults.setdefault(name, fault)
+            elif is_mask(name, before):
+                self._masks.setdefault(name, MaskMeasure(name, self._labels)).add(before, actual[name], truth)
             elif before.size:
                 if name not in self._measures:
                     self._measures[name] = self._measures_for(name, before, expected.keys())
@@ -68,14 +83,25 @@ class Comparison:
         figures = [
             Figure(name, "closeness", -math.inf, least, fault, is_main=True) for name, fault in self._faults.items()
         ]
+        for of_photos in self._of_photos:
+            found = of_photos.figures(budget)
+            if not found:
+                return figures  # With nothing found, no other output speaks for the model.
+            figures += found
         for measures in self._measures.values():
             for measure in measures:
                 figures += measure.figures(budget)
         return figures
 
+    def on_true_labels(self) -> OnTrueLabels | None:
+        """Where the examples had true labels, and the model gives boxes or a mask."""
+        return self._of_photos[0].on_true_labels() if self._of_photos else None
+
     def unjudged(self, budget: float | None = None) -> dict[str, list[str]]:
         """By output, the classes or channels that had too few examples to judge."""
         found = {}
+        for of_photos in self._of_photos:
+            found |= of_photos.unjudged(budget)
         for name, measures in self._measures.items():
             parts = [part for measure in measures for part in measure.unjudged(budget)]
             if parts:
@@ -95,7 +121,27 @@ class Comparison:
         """A smooth error of all outputs, for ranking small changes."""
         if self._faults:
             return math.inf
-        return sum(measure.cost() for measures in self._measures.values() for measure in measures)
+        others = [measure for measures in self._measures.values() for measure in measures]
+        return sum(measure.cost() for measure in self._of_photos) + sum(measure.cost() for measure in others)
+
+    @property
+    def _of_photos(self) -> list[DetectionMeasure | MaskMeasure]:
+        return [*filter(None, [self._detections]), *self._masks.values()]
+
+    def _add_detections(self, expected: Outputs, actual: Outputs, truth: TrueLabels | None) -> tuple[Outputs, Outputs]:
+        """Returns the other outputs. Of one with a row for each detection, the rows that show the same objects."""
+        if not holds_detections(actual) or has_lost_numbers(actual):
+            self._faults.setdefault("boxes", "which is missing, or has NaN or an infinity")
+            return {}, {}
+        self._detections = self._detections or DetectionMeasure(self._labels)
+        expected_rows, actual_rows = self._detections.add(expected, actual, truth)
+        before = {name: values for name, values in expected.items() if name not in NAMES}
+        after = dict(actual)
+        for name in before.keys() & after.keys():
+            if (before[name].shape[:1], after[name].shape[:1]) == (expected["scores"].shape, actual["scores"].shape):
+                before[name] = before[name][expected_rows]
+                after[name] = after[name][actual_rows]
+        return before, after
 
     def _measures_for(self, name: str, first: Array, names: Collection[str]) -> list[Measure]:
         if first.dtype.kind != "f":

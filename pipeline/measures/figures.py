@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+import numpy as np
 
 from pipeline.backends.arrays import Array
+
+T = TypeVar("T")
+
+_FOLDS = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,19 @@ class Measure(Protocol):
 
     def cost(self) -> float:
         """A smooth error, which tells apart even changes that are too small to tip a decision."""
+
+
+def jackknife(measure: Callable[[Sequence[T]], float], examples: Sequence[T]) -> float:
+    """The standard error of any measure, from how its value moves as each eighth of the examples is left out."""
+    folds = min(_FOLDS, len(examples))
+    if folds < 2:
+        return 0.0
+    values = []
+    for fold in range(folds):
+        values.append(measure([example for index, example in enumerate(examples) if index % folds != fold]))
+    if not np.isfinite(values).all():
+        return 0.0
+    return float(np.std(values)) * math.sqrt(folds - 1)
 
 
 def main_budget(default: float, budget: float | None) -> float:

@@ -7,20 +7,24 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import Metadata
 from pipeline.data.batches import Batch, Data, assert_few_skipped, digest
+from pipeline.data.photos import photos_of
 from pipeline.errors import EnginesmithError, InputError
 from pipeline.export import precision, reference
 from pipeline.family.installed import find_wiring
 from pipeline.family.subject import Subject
 from pipeline.measures.comparison import Outputs
+from pipeline.measures.masks import mask_name
+from pipeline.measures.objects import by_photo
 from pipeline.pace import counted
 from pipeline.runtime.attach import Run, attached
 from pipeline.runtime.component import LoadedComponent
@@ -39,6 +43,8 @@ class EvaluatedModel:
     metadata: Metadata
     specs: Mapping[str, ComponentSpec]
     seed: int
+    #: The names of what the steps after the model give, once that is known to be neither boxes nor a mask.
+    _other_answers: set[str] = field(default_factory=set, init=False)
 
     @functools.cached_property
     def in_pytorch(self) -> dict[str, Run]:
@@ -66,7 +72,24 @@ class EvaluatedModel:
             state = self.metadata.wiring.state
             tensors, _ = structure.flatten_result(result)
             answers = {name: tensor for name, tensor in tensors.items() if not name.startswith(state)}
-            yield from _rows(precision.stored(answers), batch)
+            yield from self._postprocessed(result, batch) or _rows(precision.stored(answers), batch)
+
+    def _postprocessed(self, result: Any, batch: Batch) -> Sequence[Outputs] | None:
+        """Each example's boxes or mask, if the steps after the model give those. Others are judged before them."""
+        steps = self.subject.postprocessing
+        if steps is None or self._other_answers:
+            return None
+        device = reference.device_of(self.subject.model)
+        photos = photos_of(batch.examples).to(device) if self.subject.preprocessing else None
+        with torch.no_grad():
+            outputs = precision.stored(structure.flatten_result(steps.reference(result, photos))[0])
+        mask = mask_name(outputs)
+        if mask:
+            return [{"labels": labels} for labels in outputs[mask]]
+        found = by_photo(outputs, len(batch.examples))
+        if found is None:
+            self._other_answers.update(outputs)
+        return found
 
     def on_device(self, batch: Batch) -> dict[str, Any]:
         device = reference.device_of(self.subject.model)
@@ -137,6 +160,10 @@ class _Eager:
 def _rows(outputs: Outputs, batch: Batch) -> Iterator[Outputs]:
     """Without the batch's dimension, and without the positions that only pad an example."""
     count = len(batch.examples)
+    detections = by_photo(outputs, count)
+    if detections:
+        yield from detections
+        return
     mask = batch.inputs.get("decoder_attention_mask" if "decoder_input_ids" in batch.inputs else "attention_mask")
     for row in range(count):
         own = {name: values[row, ...] if values.shape[:1] == (count,) else values for name, values in outputs.items()}

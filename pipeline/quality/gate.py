@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.schema import QualityConfig
+from pipeline.contract.quality import TrueLabelsRecord
 from pipeline.data.batches import Batch, Data
 from pipeline.errors import VerificationError, listing
 from pipeline.export import mixed_precision
@@ -67,8 +68,13 @@ def _record(score: Score, subject: Subject) -> dict[str, Any]:
     record["figures"] = [_figure_record(figure) for figure in figures[:_MOST_FIGURES]]
     record["unjudged"] = {}
     for output, names in score.unjudged.items():
-        is_declared = output in subject.readings or output in subject.dimensions
+        is_declared = output in subject.readings or output in subject.dimensions or output in ("boxes", "labels")
         record["unjudged"][output] = {"count": len(names), "names": names[:_MOST_UNJUDGED], "declared": is_declared}
+    truth = score.on_true_labels
+    if truth:
+        record["true_labels"] = TrueLabelsRecord(
+            measure=truth.measure, reference=round(truth.reference, 6), value=round(truth.value, 6)
+        )
     if score.dimensions:
         # A policy gives its actions both normalized and in the robot's units. The worse of the two makes the score.
         output = next(figure.output for figure in figures if figure.output in score.dimensions)

@@ -16,8 +16,8 @@ from pipeline.backends.arrays import Array
 from pipeline.errors import InputError
 from pipeline.export.frames import blame
 from pipeline.measures.comparison import Outputs
+from pipeline.measures.figures import jackknife
 
-_FOLDS = 8
 #: JSON has no infinity, which a metric such as PSNR gives for equal outputs.
 _BEST = 1e9
 #: The metric may use threads, and all arrays share the position of one file.
@@ -69,17 +69,7 @@ class MetricInputs:
         return self._value_of(range(len(self._examples)))
 
     def standard_error(self) -> float:
-        """By the jackknife, which serves any metric: how its value moves as each eighth is left out."""
-        count = len(self._examples)
-        folds = min(_FOLDS, count)
-        if folds < 2:
-            return 0.0
-        values = []
-        for fold in range(folds):
-            values.append(self._value_of([index for index in range(count) if index % folds != fold]))
-        if not np.isfinite(values).all():
-            return 0.0
-        return float(np.std(values)) * math.sqrt(folds - 1)
+        return jackknife(self._value_of, range(len(self._examples)))
 
     def _saved(self, outputs: Outputs) -> dict[str, _Saved]:
         saved = {}

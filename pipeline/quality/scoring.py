@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,11 +17,14 @@ from pipeline.family.subject import Subject
 from pipeline.loading import user_functions
 from pipeline.measures.comparison import Comparison, Outputs, deciding
 from pipeline.measures.figures import Figure, main_budget
+from pipeline.measures.true_labels import OnTrueLabels, TrueLabels
 from pipeline.measures.values import CLOSENESS_BUDGET, ChannelError
 from pipeline.quality.metric import MetricInputs
 from pipeline.runtime.values import RefusedValues
 
 _METRIC_BUDGET = 0.99
+#: A model that does no better on the true labels finds none of them, so that any share of it is luck.
+_LEAST_ACCURACY = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Score:
     unjudged: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: By output, the error in each of a policy's dimensions.
     dimensions: Mapping[str, Sequence[ChannelError]] = field(default_factory=dict)
+    on_true_labels: OnTrueLabels | None = None
 
     @property
     def deciding(self) -> Figure:
@@ -65,7 +70,7 @@ class Evaluator:
         examples = [example for batch in batches for example in batch.examples]
         try:
             if self._metric is None:
-                return self._by_measures(expected, actual, len(examples))
+                return self._by_measures(expected, actual, batches)
             return self._by_metric(self._metric, expected, actual, examples)
         except RefusedValues:
             # The fp32 model took these batches, so the fault is not the data's.
@@ -80,10 +85,12 @@ class Evaluator:
         except RefusedValues:
             return math.inf
 
-    def _compared(self, expected: Iterable[Outputs], actual: Iterable[Outputs]) -> Comparison:
-        comparison = Comparison(self._subject.readings, self._subject.dimensions)
-        for before, after in zip(expected, actual, strict=True):
-            comparison.add(before, after)
+    def _compared(
+        self, expected: Iterable[Outputs], actual: Iterable[Outputs], truths: Sequence[TrueLabels] = ()
+    ) -> Comparison:
+        comparison = Comparison(self._subject.readings, self._subject.dimensions, self._subject.labels)
+        for (before, after), truth in itertools.zip_longest(zip(expected, actual, strict=True), truths):
+            comparison.add(before, after, truth)
         return comparison
 
     def _by_metric(
@@ -107,13 +114,28 @@ class Evaluator:
             )
         return Score([figure], inputs.outputs, len(examples))
 
-    def _by_measures(self, expected: Iterable[Outputs], actual: Iterable[Outputs], examples: int) -> Score:
-        comparison = self._compared(expected, actual)
+    def _by_measures(self, expected: Iterable[Outputs], actual: Iterable[Outputs], batches: Sequence[Batch]) -> Score:
+        examples = sum(len(batch.examples) for batch in batches)
+        comparison = self._compared(expected, actual, [truth for batch in batches for truth in batch.truths])
         figures = comparison.figures(self._settings.min)
         if not any(figure.is_main for figure in figures):
             raise InputError(
-                f"the model's answer is empty for all {examples} examples, so there is no quality to measure.",
+                f"the model finds nothing in any of {examples} examples, so there is no quality to measure.",
                 "Give data in which it finds something.",
             )
+        on_true_labels = comparison.on_true_labels()
+        if on_true_labels:
+            _assert_finds_some(on_true_labels)
+            figures.append(on_true_labels.figure(self._settings.min))
         unjudged = comparison.unjudged(self._settings.min)
-        return Score(figures, comparison.outputs, examples, unjudged, comparison.dimension_errors())
+        return Score(figures, comparison.outputs, examples, unjudged, comparison.dimension_errors(), on_true_labels)
+
+
+def _assert_finds_some(measured: OnTrueLabels) -> None:
+    if measured.reference < _LEAST_ACCURACY:
+        raise InputError(
+            f"the fp32 model's own {measured.measure} on the true labels is {measured.reference:.4f}, so they say "
+            "nothing of its quality.",
+            "List the model's classes in order under `labels`, by the names of the data's categories, and check that "
+            "it gives boxes as x1, y1, x2, y2. Or give the images without their annotations.",
+        )

@@ -25,6 +25,7 @@ from pipeline.family.policy import Policy
 from pipeline.family.protocol import Answer, BundleFamily, Question
 from pipeline.runtime.component import LoadedComponent, load_chain
 from pipeline.runtime.model_files import call_with_files, runtime_half
+from pipeline.runtime.photo_answers import answer_photo, takes_photo
 from pipeline.runtime.policy import policy_opener
 from pipeline.runtime.program import LoadedProgram, read_tensors
 from pipeline.runtime.session import Session
@@ -192,6 +193,7 @@ class Bundle(Mapping[str, LoadedComponent]):
         max_new_tokens: int | None = None,
         language: str | None = None,
         timestamps: bool = False,
+        picture: str | os.PathLike[str] | None = None,
     ) -> Answer:
         """What `enginesmith run` prints: the model's text, labels or embedding.
 
@@ -202,9 +204,11 @@ class Bundle(Mapping[str, LoadedComponent]):
             max_new_tokens: By default the checkpoint's own limit or else 128, as far as that fits.
             language: For Whisper, the code or the English name of the language that is spoken.
             timestamps: Whether to give `segments`, with the times at which they are spoken.
+            picture: A file to write: the photo, with the answer's boxes, mask or labels drawn on it.
 
         Returns:
-            `text` and `finish_reason`, or `labels`, an `embedding` or a `similarity`.
+            `text` and `finish_reason`, or `labels`, an `embedding` or a `similarity`. A segmenter that was built
+            end to end also gives its `mask`, as a NumPy array.
 
         Raises:
             InputError: The model does not take these arguments, or the bundle carries no processor for them.
@@ -223,6 +227,18 @@ class Bundle(Mapping[str, LoadedComponent]):
             language=language,
             timestamps=timestamps,
         )
+        if picture is None:
+            return self._answer(question)
+        from pipeline.runtime import drawing
+
+        drawing.assert_can_draw(images, Path(picture))
+        answer = self._answer(question)
+        drawing.write_picture(images[0], answer, Path(picture))
+        return answer
+
+    def _answer(self, question: Question) -> Answer:
+        if isinstance(self._program, LoadedProgram) and takes_photo(self._program.program):
+            return answer_photo(self._program, self._contents.metadata, question)
         half = runtime_half(self._contents, self._family)
         if half.answer is not None:
             return dict(call_with_files(self._contents, "answer", half.answer, self.model(), question))

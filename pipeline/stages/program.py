@@ -117,7 +117,9 @@ def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata
         rewritten=rewritten if metadata.is_transformed else None,
     )
     is_required = captured.model.source.config.has_steps
-    return _Found(dataclasses.replace(traced.program, samples=_SAMPLES_FILE, is_required=is_required).to_json())
+    labels = tuple(subject.labels) if is_required else ()
+    program = dataclasses.replace(traced.program, samples=_SAMPLES_FILE, is_required=is_required, labels=labels)
+    return _Found(program.to_json())
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from pipeline.data import Unfit, columns, media
+from pipeline.data import Unfit, columns
 from pipeline.errors import InputError
+from pipeline.runtime.images import read_image
 
 GREY = np.arange(16, dtype=np.uint8).reshape(4, 4) * 16
 PICTURE = Image.fromarray(GREY)
@@ -28,7 +29,7 @@ def with_alpha(alpha):
 )
 def test_an_image_with_one_reading_is_read(name, image, options, tmp_path):
     image.save(tmp_path / name, **options)
-    np.testing.assert_array_equal(media.read_image(tmp_path / name), np.dstack([GREY] * 3))
+    np.testing.assert_array_equal(read_image(tmp_path / name), np.dstack([GREY] * 3))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_an_image_with_one_reading_is_read(name, image, options, tmp_path):
 def test_an_image_with_two_readings_is_refused_or_skipped(name, image, options, words, tmp_path):
     image.save(tmp_path / name, **options)
     with pytest.raises(InputError, match=words):
-        media.read_image(tmp_path / name)
+        read_image(tmp_path / name)
     with pytest.raises(Unfit, match=words) as raised:
         columns.image_of({"image": tmp_path / name})
     assert name not in str(raised.value)

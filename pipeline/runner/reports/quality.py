@@ -9,6 +9,12 @@ from typing import Any
 def quality_caveats(quality: Mapping[str, Any], most_classes: int | None = None) -> list[str]:
     """Sentences from a manifest's `quality`. Each names up to `most_classes` classes, or all that it holds."""
     sentences = []
+    truth = quality.get("true_labels")
+    if truth:
+        sentences.append(
+            f"On the true labels, its {truth['measure']} is {truth['value']:.4f}, and the fp32 model's "
+            f"{truth['reference']:.4f}."
+        )
     for output, classes in quality.get("unjudged", {}).items():
         names = classes["names"][:most_classes]
         listed = ", ".join(map(str, names))

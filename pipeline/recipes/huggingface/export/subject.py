@@ -89,6 +89,7 @@ def _subject(source: Source) -> Subject:
         )
     readings = tasks.readings_of(model, tasks.stated_activation(model.config, settings))
     whole = Subject(model.eval(), sample, axes, files=files, readings=readings, unread_weights=missing)
+    whole = dataclasses.replace(whole, labels=tasks.labels_of(model.config))
     if source.config.end_to_end:
         whole = with_own_steps(whole, _processor(model, source, "AutoImageProcessor"), source.config)
     subject = _divided(whole, source)

@@ -52,6 +52,8 @@ class _UpToArgmax(TorchFunctionMode):
             raise _Reached(args[0])
         if func is Tensor.__len__:
             return 1
+        if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
+            return (1, *func(*args)[1:])
         if func is Tensor.__getitem__ and isinstance(args[1], int):
             return args[0]
         return func(*args, **(kwargs or {}))

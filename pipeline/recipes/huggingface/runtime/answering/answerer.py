@@ -26,6 +26,7 @@ from pipeline.recipes.huggingface.runtime.processors.carried import plain_proces
 from pipeline.recipes.huggingface.runtime.processors.sound import Sound, too_long
 from pipeline.recipes.huggingface.runtime.processors.tokenizer import Encoding
 from pipeline.recipes.huggingface.runtime.sentence_settings import settings_in
+from pipeline.runtime.images import read_image
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Answerer:
             inputs |= self._features(sound)
         image_size = (0, 0)
         if question.image:
-            image = media.read_image(question.image)
+            image = read_image(question.image)
             image_size = image.size
             tensors = self._image_processor(images=image, return_tensors="pt")
             inputs |= {name: np.asarray(tensor) for name, tensor in tensors.items() if name in self._takes}

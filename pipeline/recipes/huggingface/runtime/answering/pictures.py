@@ -10,7 +10,6 @@ from PIL import Image
 
 from pipeline.checkpoints.model_folder import read_json
 from pipeline.contract.metadata import Metadata
-from pipeline.data import media
 from pipeline.errors import InputError
 from pipeline.family.protocol import Answer, ComponentRun, Question
 from pipeline.recipes.huggingface.runtime.answering import processors
@@ -23,6 +22,7 @@ from pipeline.recipes.huggingface.runtime.pictures.prompts import plain_inputs, 
 from pipeline.recipes.huggingface.runtime.processor_files import PROCESSOR_FILES, SAVE_IT, folder_with
 from pipeline.recipes.huggingface.runtime.processors.carried import plain_processors_in
 from pipeline.recipes.huggingface.runtime.processors.tokenizer import PlainTokenizer
+from pipeline.runtime.images import read_image
 
 _Inputs = Callable[[str, Sequence[Image.Image]], Arrays]
 
@@ -57,7 +57,7 @@ class PictureAnswerer:
         if not question.text.strip():
             raise InputError("the text is empty.", "Give --text some words.")
         paths = [question.image, *question.more_images] if question.image else []
-        inputs = self._inputs(question.text, [media.read_image(path) for path in paths])
+        inputs = self._inputs(question.text, [read_image(path) for path in paths])
         self._assert_fit(paths, inputs)
         return generated(self._engines, self._tokenizer, self._settings, inputs, question.max_new_tokens)
 
