@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.config import Config
@@ -15,6 +16,7 @@ from pipeline.family.end_to_end import IMAGE, EndToEnd
 from pipeline.family.source import Source
 from pipeline.family.subject import Subject
 from pipeline.loading import photos, user_steps
+from pipeline.wiring.calls import Call
 
 
 def with_steps(subject: Subject, source: Source) -> Subject:
@@ -43,8 +45,7 @@ def with_steps(subject: Subject, source: Source) -> Subject:
     if config.preprocess:
         subject = dataclasses.replace(subject, preprocessing=user_steps.preprocessing(config, subject))
     if config.postprocess:
-        postprocessing = user_steps.postprocessing(config.postprocess, has_image=subject.preprocessing is not None)
-        subject = dataclasses.replace(subject, postprocessing=postprocessing)
+        subject = dataclasses.replace(subject, postprocessing=user_steps.postprocessing(config, subject))
     if config.end_to_end and not (subject.preprocessing and subject.postprocessing):
         raise InputError(
             f"end_to_end takes the steps from a checkpoint's image processor, and the recipe {source.recipe} has none.",
@@ -54,26 +55,28 @@ def with_steps(subject: Subject, source: Source) -> Subject:
 
 
 def _program(subject: Subject, config: Config) -> EndToEnd:
+    run = functools.partial(_traced, subject)
+    expected = functools.partial(_expected, subject)
     before = subject.preprocessing
-    after = subject.postprocessing
-    run = _chained(subject, before.run if before else None, after.run if after else None)
-    expected = _chained(subject, before.reference if before else None, after.reference if after else None)
     if before is None:
-        return EndToEnd(None, lambda inputs, _: run(inputs), expected)
+        return EndToEnd(None, run, expected)
 
     def narrowed(model: Mapping[str, AxisRange], batch_size: int) -> Mapping[str, AxisRange]:
         axes = photos.for_batch(before.axes, config, batch_size)
         return before.narrowed(axes, model) if before.narrowed else axes
 
-    return EndToEnd(photos.sample, lambda inputs, _: run(inputs), expected, before.axes, narrowed=narrowed)
+    return EndToEnd(photos.sample, run, expected, before.axes, narrowed=narrowed)
 
 
-def _chained(
-    subject: Subject, before: Callable[..., Mapping[str, Any]] | None, after: Callable[..., Any] | None
-) -> Callable[[Mapping[str, Any]], Any]:
-    def call(inputs: Mapping[str, Any]) -> Any:
-        image = inputs[IMAGE] if before else None
-        output = reference.call_model(subject, before(image) if before else inputs)
-        return after(output, image) if after else output
+def _traced(subject: Subject, inputs: Mapping[str, Any], _: Mapping[str, Call]) -> Any:
+    before = subject.preprocessing
+    after = subject.postprocessing
+    output = reference.call_model(subject, before.run(inputs[IMAGE]) if before else inputs)
+    return after.run(output, inputs[IMAGE] if before else None) if after else output
 
-    return call
+
+def _expected(subject: Subject, inputs: Mapping[str, Any]) -> Any:
+    before = subject.preprocessing
+    after = subject.postprocessing
+    output = reference.call_model(subject, before.reference(inputs[IMAGE]) if before else inputs)
+    return after.reference(output, inputs[IMAGE] if before else None) if after else output

@@ -136,6 +136,9 @@ def assert_settings_agree(export: Export, config: Config) -> None:
     batches = (sizes and ",".join(map(str, sizes)) for sizes in (config.batch_size, metadata.batch_sizes))
     pairs: list[tuple[str, object, object]] = [("batch_size", next(batches), next(batches))]
     pairs.append(("kv_cache", config.kv_cache or None, metadata.has_kv_cache))
+    program = export.program.program if export.program else None
+    if config.has_steps and not (program and program.is_required):
+        raise InputError("the config asks for steps around the model, but onnx/ was exported with none.", _EXPORT_AGAIN)
     pairs.append(("components", config.components or None, list(specs)))
     pairs.append(("transforms", config.transforms or None, list(metadata.transforms)))
     pairs.append(("quality.keep", config.quality.keep or None, metadata.mixed_precision.pins))
@@ -152,7 +155,8 @@ def assert_settings_agree(export: Export, config: Config) -> None:
         baked = metadata.precision if name == "default" else getattr(specs.get(name), "precision", "no such component")
         pairs.append(("precision" if name == "default" else f"precision.{name}", precision, baked))
     try:
-        ranges = metadata.ranges_of([tensor for spec in specs.values() for tensor in spec.inputs])
+        inputs = [tensor for spec in specs.values() for tensor in spec.inputs]
+        ranges = metadata.ranges_of([*inputs, *(program.inputs if program else ())])
     except ValueError as error:
         raise InputError(f"onnx/ cannot be built: {error}") from error
     for name, axis in config.axes.items():

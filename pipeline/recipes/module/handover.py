@@ -22,7 +22,7 @@ from pipeline.export import precision, reference
 from pipeline.export.frames import blame
 from pipeline.family.source import Source
 from pipeline.family.subject import Subject
-from pipeline.loading import user_functions
+from pipeline.loading import user_functions, user_steps
 from pipeline.recipes.module import MODULE_FILE, pickling
 from pipeline.recipes.module.examples import Examples, as_arguments, examples_of
 from pipeline.store.samples import Arrays
@@ -42,7 +42,7 @@ def give(model: object, sample: object, config: Config, scratch: Path) -> dict[s
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}.", "Give a torch.nn.Module, a path or a hub id.")
-    if sample is None and not (config.model and config.model.sample):
+    if sample is None and not (config.preprocess or (config.model and config.model.sample)):
         raise InputError(
             "a module needs inputs to run on.", "Pass sample: one example, a list of examples, or a function."
         )
@@ -95,6 +95,8 @@ def _copy(source: Source) -> tuple[Subject, Examples | None]:
     reference.widen(model).eval()
     if isinstance(sample, Examples):
         subject = Subject(model, sample, sample.axes)
+    elif sample is None and not (source.config.model and source.model.sample):
+        subject = Subject(model, user_steps.needed_sample(source.config, model))
     else:
         sample = sample or user_functions.resolve("sample", str(source.model.sample))
         subject = Subject(

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.errors import InputError
 from pipeline.family.source import Source
 from pipeline.family.subject import Part, Subject
-from pipeline.loading import user_functions
+from pipeline.loading import user_functions, user_steps
 from pipeline.recipes.onnx.graph import GivenGraph
 from pipeline.recipes.onnx.samples import sampler
 from pipeline.wiring import submodules
@@ -22,6 +22,9 @@ def load(source: Source) -> Subject:
         axes = user_functions.axes_of_sample(sample, source)
     else:
         sample, axes = sampler(model, source.config.model_axes)
+        if prepared := user_steps.sample_of_preprocess(source.config, model, [spec.name for spec in model.inputs]):
+            sample = prepared
+            axes = {}
     return Subject(
         model,
         sample,

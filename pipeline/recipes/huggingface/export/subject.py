@@ -18,7 +18,7 @@ from pipeline.export.rows import answers_rows_alone
 from pipeline.family.recording import Recording
 from pipeline.family.source import Source
 from pipeline.family.subject import Axis, Part, Subject
-from pipeline.loading import user_functions
+from pipeline.loading import user_functions, user_steps
 from pipeline.recipes.huggingface.export.data_encoding import encoder
 from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out, sees_through_tokens
@@ -69,6 +69,9 @@ def _subject(source: Source) -> Subject:
     if source.model.sample:
         sample = user_functions.resolve("sample", source.model.sample)
         axes = user_functions.axes_of_sample(sample, source)
+    elif prepared := user_steps.sample_of_preprocess(source.config, model):
+        sample = prepared
+        axes = {}
     else:
         sample, axes = sampler(model, folders, _is_seq2seq(model), source.model.trust_remote_code)
     files |= model_files.files_of(model, keeps_forward=listed == list(towers.METHODS))
