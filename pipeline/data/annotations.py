@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from pipeline import log
 from pipeline.data import Unfit, coco, columns
@@ -138,19 +138,28 @@ def _region(annotation: coco.Annotation, width: int, height: int) -> NDArray[np.
             "the model gives masks, and an annotation of the data has no segmentation.",
             "Give annotations with polygons or run lengths, or the images alone.",
         )
-    canvas = Image.new("1", (width, height))
     try:
         if isinstance(segmentation, dict):
-            return np.asarray(_decoded(segmentation["counts"], *segmentation["size"]).resize(canvas.size))
-        for polygon in segmentation:
-            # A pixel belongs to it if its centre does.
-            ImageDraw.Draw(canvas).polygon((np.array(polygon, np.float64).ravel() - 0.5).round().tolist(), 1)
+            return np.asarray(_decoded(segmentation["counts"], *segmentation["size"]).resize((width, height)))
+        return np.logical_or.reduce([_filled(polygon, width, height) for polygon in segmentation])
     except (LookupError, TypeError, ValueError):
         raise InputError(
             "a segmentation of the data is neither a list of polygons nor run lengths that fill its size.",
             "Export it again in COCO's format, or give the images alone.",
         ) from None
-    return np.asarray(canvas)
+
+
+def _filled(polygon: Sequence[float], width: int, height: int) -> NDArray[np.bool_]:
+    """The pixels whose centres have an odd number of its edges to their left. Pillow adds all that it touches."""
+    starts = np.array(polygon, np.float64).reshape(-1, 2)
+    ends = np.roll(starts, 1, 0)
+    centres = np.arange(height)[:, None] + 0.5
+    rows, edges = np.nonzero((starts[:, 1] < centres) != (ends[:, 1] < centres))
+    along = (rows + 0.5 - starts[edges, 1]) / (ends - starts)[edges, 1]
+    places = starts[edges, 0] + along * (ends - starts)[edges, 0]
+    crossings = np.zeros((height, width + 1), np.int64)
+    np.add.at(crossings, (rows, np.ceil(places - 0.5).clip(0, width).astype(int)), 1)
+    return np.asarray(crossings[:, :-1].cumsum(1) % 2 == 1)
 
 
 def _decoded(counts: str | Sequence[int], height: int, width: int) -> Image.Image:
