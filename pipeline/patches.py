@@ -136,6 +136,12 @@ EXPERTS_PRODUCT = Patch(
     "Where it does not call torch's product by groups of rows, it calls an operator of its own, which ONNX lacks too.",
     only_if_imported=True,
 )
+MASK_BY_VMAP = Patch(
+    ("transformers.masking_utils:_vmap_expansion_sdpa",),
+    "transformers 5.27",
+    "It makes a mask with a rule of the model's own, such as Gemma 3's for pictures, with `vmap`, which is not traced.",
+    only_if_imported=True,
+)
 
 FROM_NUMPY = Patch(
     ("torch:from_numpy",), "torch 2.13", "No function mode sees it, and a program's trace must know its constants."

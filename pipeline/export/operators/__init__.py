@@ -11,6 +11,7 @@ from pipeline.export.operators import (  # noqa: F401
     fourier,
     indexing,
     integers,
+    masks,
     pooling,
     recurrent,
     regions,

@@ -49,6 +49,16 @@ def llava():
     return hf.LlavaForConditionalGeneration(config), [processor]
 
 
+def llava_next():
+    grids = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+    config = hf.LlavaNextConfig(
+        vision_config=hf.CLIPVisionConfig(**TOWER), text_config=hf.LlamaConfig(**TEXT), image_token_index=3, **grids
+    )
+    images = hf.LlavaNextImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE, **grids)
+    processor = hf.LlavaNextProcessor(images, tokenizer(), 8, "default", _template(), num_additional_image_tokens=1)
+    return hf.LlavaNextForConditionalGeneration(config), [processor]
+
+
 def smolvlm():
     config = hf.Idefics3Config(
         vision_config=TOWER | {"patch_size": 4}, text_config=TEXT | {"model_type": "llama"}, image_token_id=3

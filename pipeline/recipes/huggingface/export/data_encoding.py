@@ -21,8 +21,10 @@ from pipeline.data.layout import Layout, Row, fitting, layout_of, resized, stack
 from pipeline.data.table_columns import columns_of, table_of
 from pipeline.errors import InputError
 from pipeline.family.subject import Subject
+from pipeline.recipes.huggingface.export.pictures.data_encoding import encoded
 from pipeline.recipes.huggingface.export.samples import processor_in, sampler
 from pipeline.recipes.huggingface.runtime.model_files import AUDIO, inputs_of
+from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURES, layout_in
 
 _DECODER = "decoder_input_ids"
 #: The most tokens of the model's own answer, for an example that has no target.
@@ -49,6 +51,10 @@ def carried_subject(folder: Path, metadata: Metadata, model: transformers.PreTra
         return {name: value for name, value in made_up(batch_size, **sizes).items() if name in takes}
 
     # The folder lasts only for this call.
+    if PICTURES in metadata.described_wiring:
+        loaded = processor_in([folder], model, False, "AutoProcessor")
+        encode = functools.partial(encoded, model, layout_in(metadata.described_wiring), lambda: loaded)
+        return Subject(model, sample, axes, run=lambda inputs: model(**inputs, use_cache=False), encode=encode)
     kinds = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"} | dict.fromkeys(
         AUDIO, "AutoFeatureExtractor"
     )

@@ -74,7 +74,7 @@ def route(model: PreTrainedModel, wiring: Mapping[str, Any], calls: Mapping[str,
         elif PICTURES in wiring:
             layout = layout_in(wiring)
             stack.enter_context(seeing(model, layout, calls[VISION]))
-            stack.enter_context(intercept(model, functools.partial(with_pictures, model, layout, calls[VISION], step)))
+            stack.enter_context(intercept(model, functools.partial(with_pictures, model, layout, step)))
         else:
             stack.enter_context(intercept(model, step))
         yield

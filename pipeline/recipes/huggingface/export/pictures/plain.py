@@ -17,7 +17,7 @@ from pipeline.recipes.huggingface.runtime.engines import Arrays
 from pipeline.recipes.huggingface.runtime.pictures import prompts
 from pipeline.recipes.huggingface.runtime.pictures.cutting import Patches, Tiles, Whole
 from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout
-from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs, template_of
+from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs, placeholder_of, template_of
 from pipeline.recipes.huggingface.runtime.pictures.prompts import PlainPictures, plain_inputs
 from pipeline.recipes.huggingface.runtime.pictures.resizing import Resizing
 from pipeline.recipes.huggingface.runtime.processors import carried
@@ -70,7 +70,7 @@ def _tokenizer_in(files: Mapping[str, object]) -> PlainTokenizer:
 def _proved(
     tokenizer: PlainTokenizer, processor: ProcessorMixin, model: PreTrainedModel, layout: PictureLayout
 ) -> PlainPictures | None:
-    candidates = list(_candidates(processor))
+    candidates = list(_candidates(processor, placeholder_of(processor, layout)))
     for text, sizes in _QUESTIONS:
         pictures = [_noise(*size) for size in sizes]
         expected = library_inputs(processor, model, layout, text, pictures)
@@ -82,15 +82,16 @@ def _proved(
     return candidates[0]
 
 
-def _candidates(processor: ProcessorMixin) -> Iterator[PlainPictures]:
+def _candidates(processor: ProcessorMixin, placeholder: str) -> Iterator[PlainPictures]:
     """They differ in how they resize. Before 0.27, torchvision has no Lanczos filter, and a cubic one stands in."""
     images = processor.image_processor
     cutting = _cutting(images)
+    pictures = _arrangements(cutting)
     stated = Image.Resampling(images.resample)
     plain = PlainPictures(
-        placeholder=processor.image_token,
+        placeholder=placeholder,
         template=template_of(processor),
-        expansions={name: _expansion(processor, picture) for name, picture in _arrangements(cutting).items()},
+        expansions={name: _expansion(processor, placeholder, picture) for name, picture in pictures.items()},
         cutting=cutting,
         resizing=Resizing("pillow", int(stated)),
         scale=images.rescale_factor if images.do_rescale else 1,
@@ -134,8 +135,8 @@ def _arrangements(cutting: Whole | Tiles | Patches) -> dict[str, Image.Image]:
     return pictures
 
 
-def _expansion(processor: ProcessorMixin, picture: Image.Image) -> str:
-    (ids,) = processor(text=[processor.image_token], images=[[picture]], add_special_tokens=False)["input_ids"]
+def _expansion(processor: ProcessorMixin, placeholder: str, picture: Image.Image) -> str:
+    (ids,) = processor(text=[placeholder], images=[[picture]], add_special_tokens=False)["input_ids"]
     text = processor.tokenizer.backend_tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
     return str(text)
 

@@ -25,20 +25,24 @@ class PictureSizes:
     """The pictures that a tower takes.
 
     Attributes:
-        shape: Of `pixel_values` for one tile, or for one patch.
-        tokens: How many a tile becomes, or the largest picture.
+        shape: Of `pixel_values` for one picture of tiles, or for one patch.
+        tokens: How many that picture becomes, or the largest of patches.
         merge: As in `PictureLayout`.
+        image_size: For tiles that are arranged, the height and width of the one picture that they stand for.
     """
 
     shape: tuple[int, ...]
     tokens: int
     merge: int | None = None
+    image_size: tuple[int, int] | None = None
 
     def picture(self, tokens: int, *, is_upright: bool = False) -> dict[str, Tensor]:
         """The model's arguments for a made-up one."""
         if self.merge is None:
-            coarse = torch.nn.functional.interpolate(torch.randn(1, self.shape[-3], 7, 7), self.shape[-2:])
-            return {"pixel_values": (0.5 * coarse + 0.2 * torch.randn_like(coarse)).reshape(self.shape)}
+            blocks = torch.randn(math.prod(self.shape[:-3]), self.shape[-3], 7, 7)
+            coarse = torch.nn.functional.interpolate(blocks, self.shape[-2:])
+            tiles = {"pixel_values": (0.5 * coarse + 0.2 * torch.randn_like(coarse)).reshape(self.shape)}
+            return tiles | ({"image_sizes": torch.tensor([self.image_size])} if self.image_size else {})
         short = max(edge for edge in range(1, math.isqrt(tokens) + 1) if tokens % edge == 0)
         height, width = (tokens // short, short) if is_upright else (short, tokens // short)
         patches = tokens * self.merge**2

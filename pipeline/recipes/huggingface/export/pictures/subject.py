@@ -6,23 +6,24 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pipeline.config import AxisConfig
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.kv_cache import IMAGE_LEN
-from pipeline.contract.profiles import AxisRange
 from pipeline.errors import InputError
 from pipeline.family.subject import Part, Subject
 from pipeline.recipes.huggingface.export.kv_cache_parts import most_tokens
 from pipeline.recipes.huggingface.export.kv_cache_step import Step
+from pipeline.recipes.huggingface.export.pictures.data_encoding import as_sample, encoded
 from pipeline.recipes.huggingface.export.pictures.plain import plain_picture_files
 from pipeline.recipes.huggingface.export.pictures.samples import around_pictures, sample_with_pictures
 from pipeline.recipes.huggingface.export.pictures.step import PictureStep
 from pipeline.recipes.huggingface.export.pictures.vision import unsupported, vision_of
+from pipeline.recipes.huggingface.runtime.kv_cache import SELECTS_LOGITS
 from pipeline.recipes.huggingface.runtime.pictures.layout import (
     PICTURE_LEN,
     PICTURES,
@@ -70,6 +71,8 @@ def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Map
         assert text.interface
         return dataclasses.replace(spec, token_axes=(*(text.interface(spec).token_axes or ()), IMAGE_LEN))
 
+    whole_processor = functools.cache(functools.partial(processor, "AutoProcessor"))
+    encode = functools.partial(encoded, model, layout, whole_processor)
     step = PictureStep(text.module, layout)
     parts = {
         VISION: Part(vision.module, unused=[model.get_decoder()], occasional_axis=PICTURE_LEN),
@@ -78,18 +81,18 @@ def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Map
     return dataclasses.replace(
         cached,
         parts=parts,
-        files={**cached.files, **_plain_files(cached, processor, layout)},
+        files={**cached.files, **_plain_files(cached, whole_processor, layout)},
         wiring=wiring,
         sample=functools.partial(sample_with_pictures, model, layout, vision.sizes, most, cached.sample),
         stepwise=functools.partial(around_pictures, layout, cached.stepwise),
-        encode=_refuse_data,
+        encode=functools.partial(as_sample, layout, SELECTS_LOGITS in wiring, encode),
     )
 
 
-def _plain_files(cached: Subject, processor: Callable[[str], Any], layout: PictureLayout) -> dict[str, bytes]:
+def _plain_files(cached: Subject, processor: Callable[[], Any], layout: PictureLayout) -> dict[str, bytes]:
     """The engines need only the image processor, so they are built where the whole one lacks a package."""
     try:
-        whole = processor("AutoProcessor")
+        whole = processor()
     except InputError as error:
         logger.warning("`run` will need transformers and torch for this model, since here %s", error.cause)
         return {}
@@ -118,10 +121,3 @@ def _token_types(model: PreTrainedModel) -> TokenTypes | None:
                 return TokenTypes(argument, kind)
         raise unsupported(model, f"no value of its {argument} makes a token see only earlier ones")
     return None
-
-
-def _refuse_data(examples: Sequence[object], ranges: Mapping[str, AxisRange]) -> NoReturn:
-    raise InputError(
-        "`data` cannot yet calibrate or score a model that takes pictures beside its text.",
-        "Leave out --data and --quantize.",
-    )

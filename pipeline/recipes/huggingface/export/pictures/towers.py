@@ -27,6 +27,32 @@ class TileTower(nn.Module):
         return {"features": features[None]}
 
 
+class _Projected(Exception):
+    """Ends a call that has computed what was wanted of it. Its argument is that."""
+
+
+class ArrangedTileTower(nn.Module):
+    """For a model whose `get_image_features` goes on to lay out a picture's tiles by its size.
+
+    This is that method as far as its projector. One more feature follows, which the model puts after each line.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model.base_model
+
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        def stop(_module: nn.Module, _inputs: object, features: Tensor) -> None:
+            raise _Projected(features)
+
+        try:
+            with self.model.multi_modal_projector.register_forward_hook(stop):
+                self.model.get_image_features(pixel_values, [], return_dict=True)
+        except _Projected as projected:
+            return {"features": torch.cat([*projected.args, self.model.image_newline[None, None]], 1)}
+        raise ValueError("get_image_features does not call the projector")
+
+
 class StackedTileTower(nn.Module):
     """For a model whose `get_image_features` first picks the real tiles from padded rows, which no graph can do.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,17 +18,24 @@ from torch import Tensor, nn
 from pipeline.errors import InputError, listing, summary
 from pipeline.export.sampling import REFUSALS
 from pipeline.recipes.huggingface.export.pictures.samples import PictureSizes
-from pipeline.recipes.huggingface.export.pictures.towers import GridTower, StackedTileTower, TileTower
-from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout, vision_inputs
+from pipeline.recipes.huggingface.export.pictures.towers import (
+    ArrangedTileTower,
+    GridTower,
+    StackedTileTower,
+    TileTower,
+)
+from pipeline.recipes.huggingface.runtime.pictures.calls import seeing
+from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout
+from pipeline.wiring.calls import invoke
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, PreTrainedModel
+    from transformers.utils import ModelOutput
 
 #: Of the greatest feature. Another order of summation stays below it.
 _ROUNDING = 1e-4
 #: The tokens of the trial's picture, where it may have any size.
 _TRIAL_TOKENS = 35
-_KNOWN_ARGUMENTS = ("pixel_values", "image_grid_thw", "pixel_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -54,46 +63,49 @@ def vision_of(model: PreTrainedModel, processor: BaseImageProcessor | None, most
         InputError: It takes neither tiles of one size nor a grid of patches, or its module here gives other features.
     """
     takes = inspect.signature(model.base_model.get_image_features).parameters
+    layout = PictureLayout(model.config.image_token_id, 0)
+    if "pixel_attention_mask" in takes:
+        layout = dataclasses.replace(layout, tiles="stacked")
+    elif "image_sizes" in takes and hasattr(model.base_model, "image_newline"):
+        layout = dataclasses.replace(layout, tiles="arranged")
+    elif "image_grid_thw" not in takes:
+        layout = dataclasses.replace(layout, tiles="listed")
     given = _processed(model, processor)
     required = [name for name, parameter in takes.items() if parameter.default is parameter.empty and name != "kwargs"]
-    others = [name for name in (*required, *(takes.keys() & given.keys())) if name not in _KNOWN_ARGUMENTS]
+    passed = given.keys() & inspect.signature(model.forward).parameters.keys()
+    others = sorted({*required, *passed} - set(layout.arguments))
     if others:
-        raise unsupported(model, f"it arranges a picture's features in Python, by its {listing(sorted(set(others)))}")
+        raise unsupported(model, f"its tower also takes {listing(others)}, and so neither tiles nor a grid of patches")
     try:
-        return _tried(model, processor, given, most)
+        if layout.tiles is None:
+            return _tried(model, layout, _grid_sizes(model, processor, most))
+        return _tried(model, layout, _tile_sizes(model, layout, given))
     except (*REFUSALS, AttributeError, TypeError, KeyError) as error:
         cause = f"its tower takes neither plain tiles nor a grid of patches ({summary(error)})"
         raise unsupported(model, cause) from error
 
 
 @torch.no_grad()
-def _tried(
-    model: PreTrainedModel, processor: BaseImageProcessor | None, given: Mapping[str, Tensor], most: int
-) -> Vision:
+def _tried(model: PreTrainedModel, layout: PictureLayout, sizes: PictureSizes) -> Vision:
+    """With the layout and the sizes completed by what the model gives for one picture."""
     base = model.base_model
-    takes = inspect.signature(base.get_image_features).parameters
-    is_stacked = "pixel_attention_mask" in takes
-    if "image_grid_thw" in takes:
-        sizes = _grid_sizes(model, processor, most)
-    else:
-        sizes = PictureSizes((1,) * (1 + is_stacked) + _tile_shape(model, given), 0)
     picture = sizes.picture(_TRIAL_TOKENS)
     with _called_children(base) as children:
-        own = base.get_image_features(**picture, return_dict=True)
-    levels = [_joined(level) for level in (own.pooler_output, *(own.get("deepstack_features") or ()))]
-    module: nn.Module = TileTower(model)
-    if sizes.merge:
+        expected = _levels(base.get_image_features(**picture, return_dict=True))
+    layout = dataclasses.replace(layout, width=expected.shape[-1], levels=len(expected), merge=sizes.merge)
+    module: nn.Module
+    if layout.tiles is None:
         module = GridTower(children[0])
+    elif layout.tiles == "stacked":
+        module = StackedTileTower(children, picture["pixel_values"][0])
     else:
-        sizes = PictureSizes(sizes.shape, len(levels[0]))
-        if is_stacked:
-            module = StackedTileTower(children, picture["pixel_values"][0])
-    layout = PictureLayout(model.config.image_token_id, levels[0].shape[-1], len(levels), sizes.merge)
-    (inputs,) = vision_inputs(layout, picture["pixel_values"], picture.get("image_grid_thw"))
-    actual = module(**inputs)["features"][0]
-    expected = torch.cat(levels, -1)
+        module = ArrangedTileTower(model) if layout.tiles == "arranged" else TileTower(model)
+    with seeing(model, layout, functools.partial(invoke, module)):
+        actual = _levels(base.get_image_features(**picture))
     if actual.shape != expected.shape or (actual - expected).abs().max() > _ROUNDING * expected.abs().max():
         raise unsupported(model, f"its {type(children[0]).__name__} computes more than a tower of its kind does")
+    if layout.tiles:
+        sizes = dataclasses.replace(sizes, tokens=expected.shape[1])
     return Vision(module, children, layout, sizes)
 
 
@@ -113,12 +125,19 @@ def _processed(model: PreTrainedModel, processor: BaseImageProcessor | None) -> 
     return dict(wide)
 
 
-def _tile_shape(model: PreTrainedModel, given: Mapping[str, Tensor]) -> tuple[int, ...]:
+def _tile_sizes(model: PreTrainedModel, layout: PictureLayout, given: Mapping[str, Tensor]) -> PictureSizes:
     if given:
-        return tuple(given["pixel_values"].shape[-3:])
-    config = model.config.vision_config
-    size = config.image_size
-    return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        tile = tuple(given["pixel_values"].shape[-3:])
+    else:
+        config = model.config.vision_config
+        size = config.image_size
+        tile = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    if layout.tiles != "arranged":
+        return PictureSizes((1, 1, *tile) if layout.tiles == "stacked" else (1, *tile), 0)
+    # The model takes as many of these as the picture's size calls for. A slender one has few tokens.
+    edge = tile[-1]
+    count = 1 + max(height * width for height, width in model.config.image_grid_pinpoints) // edge**2
+    return PictureSizes((1, count, *tile), 0, image_size=(edge // 2, 2 * edge))
 
 
 def _grid_sizes(model: PreTrainedModel, processor: BaseImageProcessor | None, most: int) -> PictureSizes:
@@ -141,6 +160,9 @@ def _called_children(module: nn.Module) -> Iterator[list[nn.Module]]:
         yield called
 
 
-def _joined(features: Tensor | list[Tensor]) -> Tensor:
-    """`[tokens, width]`, from features that may be divided by picture."""
-    return torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in features])
+def _levels(result: ModelOutput) -> Tensor:
+    """`[levels, tokens, width]`, from features that may be divided by picture."""
+    levels = []
+    for pieces in (result.pooler_output, *(result.get("deepstack_features") or ())):
+        levels.append(torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces]))
+    return torch.stack(levels)

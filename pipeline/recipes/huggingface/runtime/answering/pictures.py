@@ -40,7 +40,7 @@ class PictureAnswerer:
         if plain and isinstance(self._tokenizer, PlainTokenizer):
             self._inputs = functools.partial(plain_inputs, plain, self._layout, self._tokenizer)
         else:
-            self._inputs = _through_library(folder, metadata, self._layout)
+            self._inputs = _through_library(folder, self._engines, self._layout)
 
     def __call__(self, question: Question) -> Answer:
         """`text` and `finish_reason`.
@@ -74,13 +74,18 @@ class PictureAnswerer:
                 )
 
 
-def _through_library(folder: Path, metadata: Metadata, layout: PictureLayout) -> _Inputs:
+def _through_library(folder: Path, engines: Engines, layout: PictureLayout) -> _Inputs:
     if not folder_with([folder], PROCESSOR_FILES):
         raise InputError("this bundle carries no processor for its pictures.", SAVE_IT)
     with processors.needing("processor", "Run `pip install transformers torch torchvision`."):
         from pipeline.recipes.huggingface.runtime import library_files
         from pipeline.recipes.huggingface.runtime.model_files import empty_model
-        from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs
+        from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs, with_arranged_features
 
         processor = library_files.load("AutoProcessor", folder)
-    return functools.partial(library_inputs, processor, empty_model(folder, metadata), layout)
+    model = empty_model(folder, engines.metadata)
+
+    def inputs(text: str, pictures: Sequence[Image.Image]) -> Arrays:
+        return with_arranged_features(model, layout, engines, library_inputs(processor, model, layout, text, pictures))
+
+    return inputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,10 @@ from pipeline.recipes.huggingface.runtime.pictures.layout import (
     assert_tokens_match,
     vision_inputs,
 )
-from pipeline.wiring.calls import Call, redirected
+from pipeline.wiring.calls import Call, intercept, patched, redirected
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
-
-_PICTURE_ARGUMENTS = ("pixel_values", "image_grid_thw", "pixel_attention_mask")
 
 
 @dataclass
@@ -41,12 +40,18 @@ class ImageFeatures(BaseModelOutputWithPooling):
 def seeing(model: PreTrainedModel, layout: PictureLayout, vision: Call) -> Iterator[None]:
     """Lead `get_image_features` through the vision component. `generate` calls it before its first step."""
 
-    def features(original: Callable[..., object], *args: object, **kwargs: object) -> ImageFeatures:
+    def features(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         signature = inspect.signature(original)
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         arguments |= arguments.pop("kwargs", {})
         arguments.pop("return_dict", None)
-        return _features(layout, vision, arguments)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        others = [name for name in given if name not in layout.arguments]
+        if others:
+            raise InputError(f"this bundle's vision tower takes no {listing(others)}.", "Leave that out.")
+        if layout.tiles == "arranged":
+            return _arranged(model, vision, functools.partial(original, **given, return_dict=True))
+        return _features(layout, vision, given)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(redirected(model.base_model, "get_image_features", features))
@@ -58,7 +63,6 @@ def seeing(model: PreTrainedModel, layout: PictureLayout, vision: Call) -> Itera
 def with_pictures(
     model: PreTrainedModel,
     layout: PictureLayout,
-    vision: Call,
     step: Callable[[dict[str, Any], Mapping[str, Tensor]], object],
     arguments: dict[str, Any],
 ) -> object:
@@ -67,14 +71,14 @@ def with_pictures(
     ids = rest.get("input_ids")
     if not isinstance(ids, Tensor):
         return step(rest, {})
-    pictures = {name: rest.pop(name, None) for name in _PICTURE_ARGUMENTS}
+    pictures = {name: rest.pop(name, None) for name in layout.arguments}
     types = {name: rest.pop(name, None) for name in TYPE_ARGUMENTS}
     encoded = rest.pop("mm_encoder_outputs", None) or {}
     if not isinstance(encoded, Mapping) or encoded.get("video") is not None:
         _refuse_videos()
     features = encoded.get("image")
     if pictures["pixel_values"] is not None:
-        features = _features(layout, vision, pictures)
+        features = model.base_model.get_image_features(**pictures)
     cache = next((rest[name] for name in ("cache", "past_key_values") if rest.get(name) is not None), None)
     marks = _marks(layout, types, ids, cache)
     if features is None and marks is None:
@@ -103,9 +107,6 @@ def called_with(function: Callable[..., Any], offered: Mapping[str, object]) -> 
 
 
 def _features(layout: PictureLayout, vision: Call, arguments: Mapping[str, Any]) -> ImageFeatures:
-    others = [name for name, value in arguments.items() if value is not None and name not in _PICTURE_ARGUMENTS]
-    if others:
-        raise InputError(f"this bundle's vision tower takes no {listing(others)}.", "Leave that out.")
     pixel_values = arguments["pixel_values"]
     mask = arguments.get("pixel_attention_mask")
     if mask is not None and not mask[pixel_values.flatten(2).any(-1)].all():
@@ -119,6 +120,26 @@ def _features(layout: PictureLayout, vision: Call, arguments: Mapping[str, Any])
     for start in range(0, layout.levels * layout.width, layout.width):
         levels.append([piece[:, start : start + layout.width] for piece in pieces])
     return ImageFeatures(pooler_output=levels[0], deepstack_features=levels[1:] or None)
+
+
+def _arranged(model: PreTrainedModel, vision: Call, get_image_features: Callable[[], object]) -> object:
+    """The model's own method, in which the component stands for both the tower and the projector.
+
+    Its last feature is the one that ends a line.
+    """
+    base = model.base_model
+    pieces: list[Tensor] = []
+
+    def tower(arguments: dict[str, Any]) -> BaseModelOutputWithPooling:
+        pieces.extend(vision({"pixel_values": tile[None]})["features"] for tile in arguments["pixel_values"])
+        stack.enter_context(patched(base, "image_newline", pieces[0][0, -1]))
+        unread = [pieces[0]] * (model.config.vision_config.num_hidden_layers + 1)
+        return BaseModelOutputWithPooling(last_hidden_state=pieces[0], hidden_states=tuple(unread))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(intercept(base.vision_tower, tower))
+        stack.enter_context(intercept(base.multi_modal_projector, lambda _: torch.cat(pieces)[:, :-1]))
+        return get_image_features()
 
 
 def _at_their_tokens(layout: PictureLayout, features: ImageFeatures | None, ids: Tensor) -> Tensor:

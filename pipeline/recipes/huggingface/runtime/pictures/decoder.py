@@ -15,7 +15,7 @@ from pipeline.runtime.kv_cache import KvCache
 
 
 class PictureDecoder:
-    """A `Decoder`. `source` has one row of the model's inputs for the prompt that it will start with."""
+    """A `Decoder`. `source` has one row of the model's inputs for its prompt, or its pictures' `features`."""
 
     def __init__(self, engines: Engines, source: Arrays) -> None:
         self._engines = engines
@@ -51,6 +51,8 @@ class PictureDecoder:
         if "pixel_values" in self._source:
             calls = vision_inputs(layout, self._source["pixel_values"], self._source.get("image_grid_thw"))
         pieces = [self._engines.run(VISION, inputs)["features"][0] for inputs in calls]
+        if "features" in self._source:
+            pieces = [self._source["features"]]
         features = np.zeros((*ids.shape, layout.levels * layout.width), np.float32)
         assert_tokens_match(int((ids == layout.token).sum()), sum(map(len, pieces)))
         if pieces:

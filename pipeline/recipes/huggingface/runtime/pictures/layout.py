@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,12 @@ VISION = "vision"
 PICTURE_LEN = "picture_len"
 #: The arguments by which transformers marks the tokens of pictures.
 TYPE_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
+_BESIDE_PIXELS: Mapping[str | None, tuple[str, ...]] = {
+    None: ("image_grid_thw",),
+    "listed": (),
+    "stacked": ("pixel_attention_mask",),
+    "arranged": ("image_sizes", "batch_num_images"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class PictureLayout:
         width: Of a token's features at one level.
         levels: The first replaces the token's embedding. Each other is added to the result of one of the first layers.
         merge: Where a picture may have any size: how many patches lie along a token's edge. `None` for tiles.
+        tiles: How it takes them. `listed`: one after another. `stacked`: each row has its own. `arranged`: its own
+            Python lays their features out by `image_sizes`, as LLaVA-NeXT's does.
         has_3d_positions: Whether a token has a time, a row and a column in place of one position.
     """
 
@@ -53,8 +61,14 @@ class PictureLayout:
     width: int
     levels: int = 1
     merge: int | None = None
+    tiles: Literal["listed", "stacked", "arranged"] | None = None
     has_3d_positions: bool = False
     types: TokenTypes | None = None
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """Those of the model that carry its pictures."""
+        return ("pixel_values", *_BESIDE_PIXELS[self.tiles])
 
 
 def layout_in(wiring: Mapping[str, object]) -> PictureLayout:
@@ -65,11 +79,9 @@ def vision_inputs(layout: PictureLayout, pixel_values: Values, grids: Values | N
     """The inputs of each call of the vision component, from what the model's processor gave.
 
     Raises:
-        InputError: The grids are absent or do not describe the patches, or there are some for a model with tiles.
+        InputError: The model takes patches, and the grids do not describe them.
     """
     if layout.merge is None:
-        if grids is not None:
-            raise InputError("this model takes no image_grid_thw.", "Pass what its own processor gives.")
         if pixel_values.ndim != 5:
             return [{"pixel_values": tile[None]} for tile in pixel_values]
         # Each row has its own tiles, and blank ones fill it up.

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jinja2
+import numpy as np
 import torch
 from PIL import Image
 
 from pipeline.errors import InputError, summary
-from pipeline.recipes.huggingface.runtime.engines import Arrays
-from pipeline.recipes.huggingface.runtime.pictures.calls import called_with
-from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout
+from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
+from pipeline.recipes.huggingface.runtime.pictures.calls import called_with, seeing
+from pipeline.recipes.huggingface.runtime.pictures.layout import VISION, PictureLayout
 from pipeline.recipes.huggingface.runtime.pictures.prompts import message_of, without_template
 
 if TYPE_CHECKING:
@@ -26,17 +27,42 @@ def template_of(processor: ProcessorMixin) -> str | None:
     return template
 
 
+def placeholder_of(processor: ProcessorMixin, layout: PictureLayout) -> str:
+    """What stands for a picture in a prompt: the token of its parts, unless the template writes only its beginning."""
+    token = str(processor.tokenizer.convert_ids_to_tokens(layout.token))
+    template = template_of(processor) or token
+    beginning = str(getattr(processor, "boi_token", token))
+    return beginning if token not in template and beginning in template else token
+
+
+def with_arranged_features(model: PreTrainedModel, layout: PictureLayout, engines: Engines, inputs: Arrays) -> Arrays:
+    """The inputs, with `features` in place of tiles that only the model's own Python can arrange."""
+
+    def vision(arguments: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        outputs = engines.run(VISION, {"pixel_values": arguments["pixel_values"].numpy()})
+        return {"features": torch.from_numpy(outputs["features"].astype(np.float32))}
+
+    if layout.tiles != "arranged" or "pixel_values" not in inputs:
+        return inputs
+    rest = dict(inputs)
+    pictures = {name: torch.from_numpy(rest.pop(name)) for name in layout.arguments if name in rest}
+    with seeing(model, layout, vision):
+        features = model.base_model.get_image_features(**pictures).pooler_output
+    return rest | {"features": torch.cat(list(features)).numpy()}
+
+
 def library_inputs(
     processor: ProcessorMixin, model: PreTrainedModel, layout: PictureLayout, text: str, pictures: Sequence[Image.Image]
 ) -> Arrays:
     """As `plain_inputs`. The model needs no weights."""
     template = template_of(processor)
+    placeholder = placeholder_of(processor, layout)
     start = processor.tokenizer.bos_token
     try:
         if template is None:
-            prompt = without_template(text, len(pictures), processor.image_token)
+            prompt = without_template(text, len(pictures), placeholder)
         else:
-            chat = [{"role": "user", "content": message_of(text, len(pictures), processor.image_token)}]
+            chat = [{"role": "user", "content": message_of(text, len(pictures), placeholder)}]
             prompt = processor.apply_chat_template(chat, template, add_generation_prompt=True)
         options = {"add_special_tokens": False} if template and start and prompt.startswith(start) else {}
         given = processor(text=[prompt], images=[list(pictures)] if pictures else None, return_tensors="pt", **options)
@@ -44,9 +70,10 @@ def library_inputs(
         raise InputError(
             f"the model's processor does not take this question: {summary(error)}", "Give it another text or picture."
         ) from error
-    names = ["input_ids", "pixel_values", "image_grid_thw", *([layout.types.argument] if layout.types else [])]
-    inputs = {name: given[name] for name in names if name in given}
-    if "pixel_values" in inputs and inputs["pixel_values"].ndim == 5:
+    names = ["input_ids", *layout.arguments, *([layout.types.argument] if layout.types else [])]
+    inputs = {name: torch.as_tensor(given[name]) for name in names if name in given}
+    if pictures and layout.tiles == "stacked":
+        inputs.pop("pixel_attention_mask", None)
         inputs["pixel_values"] = inputs["pixel_values"][0]
     if layout.has_3d_positions:
         offered = {"mm_token_type_ids": torch.zeros_like(given["input_ids"]), **given}
