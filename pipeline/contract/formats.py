@@ -48,7 +48,8 @@ class Choices:
 
 
 EVERY_CHOICE = Choices(tuple(FORMATS), (64, 32, 16))
-CPU_CHOICES = Choices(EVERY_CHOICE.formats, EVERY_CHOICE.int4_blocks, rounds_inputs=True)
+#: A block of inputs shares one scale too, and a large one with an outlier would lose the rest.
+CPU_CHOICES = Choices(tuple(FORMATS), (32, 16), rounds_inputs=True)
 TENSORRT_CHOICES = Choices(tuple(name for name in FORMATS if FORMATS[name].since), (64,))
 
 

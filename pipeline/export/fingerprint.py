@@ -69,7 +69,9 @@ def architecture_of(subject: Subject) -> str:
     labels = [list(reading.labels) for reading in subject.readings.values() if reading.labels]
     labels += map(list, subject.dimensions.values())
     # A graph from another exporter has no layers of torch, and describes itself.
-    layers += [model.extra_repr()] if subject.reference else []
+    if subject.reference:
+        layers.append(model.extra_repr())
+        shapes = {}
     return digest_of([type(model).__name__, layers, shapes, labels])
 
 

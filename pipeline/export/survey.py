@@ -48,11 +48,6 @@ def survey(
     """
     for key in ("precision", "quantize"):
         _assert_components(subject, key, getattr(config, key))
-    if subject.reference and config.formats:
-        raise InputError(
-            f"quantization is checked against PyTorch, but this model runs in {subject.reference}.",
-            "Give the PyTorch model in place of its graph, or leave out --quantize.",
-        )
     mixed_precision.assert_patterns_match(config.quality.keep, subject)
     precisions = _precisions(subject, config.precision)
     batch_size = config.batch.opt

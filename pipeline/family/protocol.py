@@ -120,6 +120,8 @@ class Family:
     #: `made_up_examples(files, count)` gives examples for that subject's `encode`, where the user gives none.
     made_up_examples: Callable[[CarriedFiles, int], Sequence[object]] | None = None
     runtime: RuntimeHalf = field(default_factory=RuntimeHalf)
+    #: Not public. Whether `load` gives another model if the config has `quantize`.
+    loads_for_quantization: bool = False
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ def locate(config: Config, root: Path) -> Source:
         kept |= {key: getattr(config, key) for key in ("end_to_end", "preprocess", "postprocess")}
     kept |= {"labels": config.labels} if config.labels else {}
     kept |= {"state": config.state} if config.state.is_declared else {}
+    if config.formats and name in installed and installed[name].loads_for_quantization:
+        kept["quantize"] = config.quantize
     source = Source(name, folder, Config.model_construct(**kept), root, origin=origin)
     entry = plugins.find("recipe", name)
     if entry.attr is None:

@@ -30,7 +30,7 @@ def replace(graph: onnx.GraphProto, replacements: Mapping[str, Sequence[onnx.Nod
     kept = []
     for node in reversed(nodes):
         if not needed.isdisjoint(filter(None, node.output)):
-            needed.update(_names_read([node]))
+            needed.update(names_read([node]))
             kept.append(node)
     ordered = onnx.GraphProto(node=kept[::-1])
     del graph.node[:]
@@ -40,8 +40,8 @@ def replace(graph: onnx.GraphProto, replacements: Mapping[str, Sequence[onnx.Nod
             del graph.initializer[index]
 
 
-def _names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-    """With those that a branch or a loop reads."""
+def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    """Yield the names of the nodes' inputs, with those that a branch or a loop reads."""
     for node in nodes:
         yield from node.input
         bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]

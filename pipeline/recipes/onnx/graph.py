@@ -27,8 +27,11 @@ from pipeline.contract.files import Span
 from pipeline.contract.tensors import DTYPE_OF_PRECISION, DTYPES, TensorSpec
 from pipeline.errors import InputError, VerificationError, listing, summary
 from pipeline.export import precision
+from pipeline.export.fingerprint import state_of
 from pipeline.export.passes import ROOT
-from pipeline.recipes.onnx import half
+from pipeline.recipes.onnx import half, quantizable
+from pipeline.recipes.onnx.pieces import Pieces
+from pipeline.recipes.onnx.products import products_of
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -41,13 +44,18 @@ _SIZED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppressio
 #: By file and process: a session's threads do not survive a fork, and its destructor would wait for them.
 _sessions: dict[tuple[Path, int], onnxruntime.InferenceSession] = {}
 _rounding_twins: dict[tuple[Path, int], tuple[onnxruntime.InferenceSession, list[arrays.Array]]] = {}
+_pieces: dict[tuple[Path, int, bool], Pieces] = {}
 
 
 class GivenGraph(nn.Module):
-    """Its buffers hold the bytes of the weights, so that they are hashed and written as any model's are."""
+    """Its buffers hold the bytes of the weights, so that they are hashed and written as any model's are.
 
-    def __init__(self, path: Path) -> None:
+    With `to_quantize`, the weights of its products are parameters, and torch multiplies by them.
+    """
+
+    def __init__(self, path: Path, *, to_quantize: bool = False) -> None:
         super().__init__()
+        self._to_quantize = to_quantize
         model = graphs.read_graph(path.name, Span.of(path))
         for value in (*model.graph.input, *model.graph.output):
             if not value.type.HasField("tensor_type"):
@@ -70,6 +78,9 @@ class GivenGraph(nn.Module):
         dtypes = {spec.dtype for spec in (*self.inputs, *self.outputs)}
         dtypes |= {onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).name for weight in model.graph.initializer}
         self.precision = next((name for name in ("bf16", "fp16") if DTYPE_OF_PRECISION[name] in dtypes), "fp32")
+        if to_quantize:
+            quantizable.assert_unquantized(path.name, model, self.precision)
+            quantizable.store_weights_plainly(model.graph)
         self.weights: dict[str, str] = {}
         for index, tensor in enumerate(model.graph.initializer):
             if len(data := tensor.raw_data) >= _LEAST_WEIGHT:
@@ -79,38 +90,70 @@ class GivenGraph(nn.Module):
         self.rest = model.SerializeToString(deterministic=True)
         self.digest = hashlib.sha256(self.rest).hexdigest()
         self.register_buffer("rest_digest", torch.tensor(list(bytes.fromhex(self.digest)), dtype=torch.uint8))
+        if to_quantize:
+            self._make_parameters()
+
+    def _make_parameters(self) -> None:
+        model = self.graph()
+        for value, data in self._stored(model).items():
+            if products_of(model.graph, value):
+                weight = nn.Parameter(arrays.to_tensor(_values_of(value, data)), requires_grad=False)
+                setattr(self, str(value.name).removeprefix(f"{ROOT}."), weight)
 
     def extra_repr(self) -> str:
         """Its operators and the shapes of its weights, which training does not change."""
         return " ".join(self._architecture)
 
     def forward(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        feed = self._feed(inputs)
+        names = [spec.name for spec in self.outputs]
+        is_narrowed = self.is_narrowed_in(precision.emulated.get())
+        if self._to_quantize:
+            weights = {f"{ROOT}.{name}": weight for name, weight in self.named_parameters()}
+            results = self._pieces(is_narrowed).run(feed, weights)
+        else:
+            results = self._run_rounded(feed) if is_narrowed else self._session().run(names, feed)
+        if is_narrowed and results.pop() == np.inf:
+            raise VerificationError(
+                f"{self.path.name} overflows in fp16: a weight or a result passes 65,504.", "Set precision to fp32."
+            )
+        return dict(zip(names, map(arrays.to_tensor, results), strict=True))
+
+    def _feed(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, arrays.Array]:
         if inputs.keys() != {spec.name for spec in self.inputs}:
             raise ValueError(f"it takes {listing(spec.name for spec in self.inputs)}, not {listing(inputs)}")
         feed = {spec.name: arrays.to_numpy(inputs[spec.name]) for spec in self.inputs}
         for spec in self.inputs:
             if arrays.is_float(spec.dtype):
                 feed[spec.name] = feed[spec.name].astype("float64" if spec.dtype == "float64" else "float32")
-        names = [spec.name for spec in self.outputs]
-        is_narrowed = self.is_narrowed_in(precision.emulated.get())
-        results = self._run_rounded(feed) if is_narrowed else self._session().run(names, feed)
-        return dict(zip(names, map(arrays.to_tensor, results), strict=True))
+        return feed
+
+    def _pieces(self, is_narrowed: bool) -> Pieces:
+        key = self.path, os.getpid(), is_narrowed
+        if key not in _pieces:
+            model = self.graph()
+            stored = self._stored(model)
+            products = [product for weight in stored for product in products_of(model.graph, weight)]
+            if is_narrowed:
+                half.round_graph(model, self._plan(model))
+            for value, data in stored.items():
+                if not isinstance(data, nn.Parameter):
+                    value.const_value = ir.tensor(_values_of(value, data), name=value.name)
+            common.NameFixPass()(model)
+            _pieces[key] = Pieces(self.path.name, model, products)
+        return _pieces[key]
 
     def is_narrowed_in(self, wanted: str) -> bool:
         return (self.precision, wanted) == ("fp32", "fp16")
 
     def _run_rounded(self, feed: Mapping[str, arrays.Array]) -> list[arrays.Array]:
-        """What the engine in fp16 should give. `VerificationError` if a value overflows on the way."""
+        """What the engine in fp16 should give. The last result is the greatest size on the way."""
         key = self.path, os.getpid()
         if key not in _rounding_twins:
             _rounding_twins[key] = self._rounding_twin()
         session, weights = _rounding_twins[key]
         names = [value.name for value in session.get_inputs()]
-        *results, peak = session.run(None, dict(zip(names, [*feed.values(), *weights], strict=True)))
-        if peak == np.inf:
-            raise VerificationError(
-                f"{self.path.name} overflows in fp16: a weight or a result passes 65,504.", "Set precision to fp32."
-            )
+        results: list[arrays.Array] = session.run(None, dict(zip(names, [*feed.values(), *weights], strict=True)))
         return results
 
     def _rounding_twin(self) -> tuple[onnxruntime.InferenceSession, list[arrays.Array]]:
@@ -121,7 +164,7 @@ class GivenGraph(nn.Module):
         for value, buffer in self._stored(model).items():
             held = value.const_value
             assert held is not None
-            weights.append(buffer.numpy().view(held.dtype.numpy()).reshape(held.shape.numpy()))
+            weights.append(_values_of(value, buffer))
             del model.graph.initializers[str(value.name)]
             value.const_value = None
             value.dtype = held.dtype
@@ -139,14 +182,14 @@ class GivenGraph(nn.Module):
 
     def _stored(self, model: ir.Model) -> dict[ir.Value, torch.Tensor]:
         """The weights of what `graph` gave, each with its bytes."""
-        buffers = {f"{ROOT}.{name}": buffer for name, buffer in self.named_buffers()}
+        buffers = {f"{ROOT}.{name}": buffer for name, buffer in state_of(self).items()}
         return {value: buffers[name] for name, value in model.graph.initializers.items() if name in buffers}
 
     def runs_on(self, inputs: Mapping[str, torch.Tensor]) -> bool:
         """Whether ONNX Runtime takes these inputs. `StageError` if it cannot load the graph."""
-        self._session()
+        session = self._session()
         try:
-            self(**inputs)
+            session.run(None, self._feed(inputs))
         except FAILURES:
             return False
         return True
@@ -159,9 +202,11 @@ class GivenGraph(nn.Module):
             _sessions[key] = open_session(self.path.name, model, spans, LoadOptions(literal=True))
         return _sessions[key]
 
-    def graph(self, *, widened: bool = False) -> ir.Model:
+    def graph(self, *, widened: bool = False, for_engine: bool = False) -> ir.Model:
         """Each of its weights has a buffer's name, and no values."""
         proto = onnx.load_model_from_string(self.rest)
+        if for_engine and self._to_quantize:
+            proto = quantizable.in_recent_opset(self.path.name, proto)
         if widened:
             retype_to_fp32(proto, NARROW)
         try:
@@ -203,9 +248,12 @@ class GivenGraph(nn.Module):
 
     def graph_for(self, spec: ComponentSpec) -> ir.Model:
         """The graph with the tensors of a component that `interface` gave."""
-        model = self.graph(widened=DTYPE_OF_PRECISION[spec.precision] == "float32")
+        model = self.graph(widened=DTYPE_OF_PRECISION[spec.precision] == "float32", for_engine=True)
         if self.is_narrowed_in(spec.precision):
             half.narrow_graph(model, self._plan(model), self._stored(model))
+            # As in any model, a parameter is stored in the engine's precision.
+            for name, _ in self.named_parameters():
+                half.store_narrow(model.graph, model.graph.initializers[f"{ROOT}.{name}"])
         graph = model.graph
         by_values = any(node.op_type in _SIZED_BY_VALUES for node in graph.all_nodes())
         axes = {size for given in self.inputs for size in given.shape}
@@ -229,6 +277,12 @@ class GivenGraph(nn.Module):
             result.shape = ir.Shape(shape)
         common.NameFixPass()(model)
         return model
+
+
+def _values_of(weight: ir.Value, data: torch.Tensor) -> arrays.Array:
+    """A view of a weight's bytes, with the type and the shape that it has in the graph."""
+    assert weight.const_value is not None
+    return arrays.to_numpy(data).view(weight.const_value.dtype.numpy()).reshape(weight.const_value.shape.numpy())
 
 
 def _element_type(dtype: str) -> ir.DataType:

@@ -50,9 +50,7 @@ def narrow_graph(model: ir.Model, plan: Plan, stored: Collection[ir.Value]) -> N
     narrow = {value for node in plan for value in _results(node)}
     for weight in stored:
         if weight.uses() and all(place in plan.get(node, ()) for node, place in weight.uses()):
-            assert weight.const_value is not None
-            shape = ir.Shape(weight.const_value.shape.numpy())
-            weight.const_value = ir.ExternalTensor("", 0, 0, _HALF, shape=shape, name=str(weight.name))
+            _retype(weight)
             narrow.add(weight)
     for value in narrow:
         value.dtype = _HALF
@@ -68,6 +66,23 @@ def narrow_graph(model: ir.Model, plan: Plan, stored: Collection[ir.Value]) -> N
                 graph.insert_after(node, cast := _cast(result, _FLOAT))
                 _redirect(graph, result, readers, cast.outputs[0])
     accumulate_in_fp32(model)
+
+
+def store_narrow(graph: ir.Graph, weight: ir.Value) -> None:
+    """Give a weight fp16 as its own type, if `narrow_graph` has not. Its readers still get fp32."""
+    if weight.dtype != _HALF:
+        readers = list(weight.uses())
+        _retype(weight)
+        graph.insert_before(graph[0], cast := _cast(weight, _FLOAT))
+        _redirect(graph, weight, readers, cast.outputs[0])
+        cast.outputs[0].name = f"{weight.name}:wide"
+
+
+def _retype(weight: ir.Value) -> None:
+    assert weight.const_value is not None
+    shape = ir.Shape(weight.const_value.shape.numpy())
+    weight.const_value = ir.ExternalTensor("", 0, 0, _HALF, shape=shape, name=str(weight.name))
+    weight.dtype = _HALF
 
 
 def round_graph(model: ir.Model, plan: Plan) -> None:

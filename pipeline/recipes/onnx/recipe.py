@@ -41,4 +41,4 @@ def load(source: Source) -> Subject:
     return load(source)
 
 
-FAMILY = Family(load, locate=locate, suffixes=(".onnx",))
+FAMILY = Family(load, locate=locate, suffixes=(".onnx",), loads_for_quantization=True)

@@ -16,7 +16,7 @@ from pipeline.wiring import submodules
 
 
 def load(source: Source) -> Subject:
-    model = GivenGraph(Path(str(source.model.path)))
+    model = GivenGraph(Path(str(source.model.path)), to_quantize=bool(source.config.format_of("model")))
     if source.model.sample:
         sample = user_functions.resolve("sample", source.model.sample)
         axes = user_functions.axes_of_sample(sample, source)
