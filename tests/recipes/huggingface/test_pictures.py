@@ -76,8 +76,7 @@ def test_run_answers_about_several_pictures_with_no_torch(smolvlm, bundle, tmp_p
     paths = [tmp_path / "a.png", tmp_path / "b.png"]
     for path, height in zip(paths, (11, 40), strict=True):
         picture(height, 25).save(path)
-    hidden = "import sys; sys.modules.update(torch=None, transformers=None)"
-    program = f"{hidden}; import runpy; runpy.run_module('pipeline', run_name='__main__')"
+    program = "import sys; sys.modules.update(torch=None, transformers=None); from pipeline.cli import main; main()"
     options = ["--text", "Which?", "--image", paths[0], "--image", paths[1], "--max-new-tokens", "6", "--json"]
     printed = subprocess.check_output([sys.executable, "-c", program, "run", smolvlm[0] / "onnx", *options])
     assert json.loads(printed)["text"] == bundle.answer("Which?", image=paths, max_new_tokens=6)["text"]

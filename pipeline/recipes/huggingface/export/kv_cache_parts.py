@@ -23,7 +23,6 @@ from pipeline.export.reference import map_tensors
 from pipeline.family.subject import Axis, Part, Subject
 from pipeline.recipes.huggingface.export.kv_cache_step import Cross, StepTrials
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out
-from pipeline.recipes.huggingface.export.pictures.samples import arguments_between
 from pipeline.recipes.huggingface.export.rotary import longest_with_one_table
 from pipeline.recipes.huggingface.runtime.kv_cache import POSITIONS, SELECTS_LOGITS, Layers, cache_keyword, layers_of
 from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS
@@ -175,7 +174,7 @@ def _in_calls(model: PreTrainedModel, prefix: str, inputs: Mapping[str, Any]) ->
         rest["encoder_outputs"] = model.get_encoder()(source, **rest)
     for start, end in itertools.pairwise([own.get_seq_length(), *ends]):
         new = {name: tensor[..., start:end] for name, tensor in tokens.items()}
-        new |= {f"{prefix}attention_mask": mask[:, :end], **arguments_between(pictures, start, end)}
+        new |= {f"{prefix}attention_mask": mask[:, :end], **_pictures_between(pictures, start, end)}
         is_padding = mask[:, start:end, None] == 0
         if kept:
             count = kept if len(ends) == 1 else min(kept, end - start)
@@ -184,6 +183,12 @@ def _in_calls(model: PreTrainedModel, prefix: str, inputs: Mapping[str, Any]) ->
         result = model(**rest, **new, **{cache_keyword(model): cache}, use_cache=True)
         logits.append(result.logits.masked_fill(is_padding, 0))
     return torch.cat(logits, 1), layers_of(own)
+
+
+def _pictures_between(pictures: Sequence[Mapping[str, Any]], start: int, end: int) -> dict[str, torch.Tensor]:
+    """The model's arguments for those of a sample's pictures that lie between two columns."""
+    within = [picture["arguments"] for picture in pictures if start <= picture["start"] < end]
+    return {name: torch.cat([arguments[name] for arguments in within]) for name in (within[0] if within else ())}
 
 
 def _stepwise(inputs: Mapping[str, Any]) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -90,12 +90,6 @@ def sample_with_pictures(
         offered["image_grid_thw"] = torch.cat(grids) if grids else None
         inputs["position_ids"] = called_with(model.base_model.get_rope_index, offered)[0]
     return inputs
-
-
-def arguments_between(pictures: Sequence[Mapping[str, Any]], start: int, end: int) -> dict[str, Tensor]:
-    """The model's arguments for those of a sample's pictures that lie between two columns."""
-    within = [picture["arguments"] for picture in pictures if start <= picture["start"] < end]
-    return {name: torch.cat([arguments[name] for arguments in within]) for name in (within[0] if within else ())}
 
 
 def around_pictures(
