@@ -18,6 +18,7 @@ from typing import IO
 import convolutions
 import first_answer
 import generation
+import int4
 import measure
 import runner_cost
 from measure import Command
@@ -125,11 +126,21 @@ def with_lerobot() -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    known = [*cases(Path(), Path()), "generation", "first-answer", "runner", "convolutions", "chunks", "arithmetic"]
+    known = [
+        *cases(Path(), Path()),
+        "generation",
+        "first-answer",
+        "runner",
+        "convolutions",
+        "chunks",
+        "arithmetic",
+        "int4",
+    ]
     parser.add_argument("names", nargs="*", metavar="CASE", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--without-optimum", action="store_true")
     parser.add_argument("--policy", default="demo", metavar="CHECKPOINT", help="the GR00T policy of chunks")
+    int4.add_options(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+b", buffering=0) as log:
         models, work = Path(scratch), {name: Path(scratch, f"work-{name}") for name in cases(Path(), Path())}
@@ -156,6 +167,8 @@ def main() -> None:
                 results += runner_cost.verdicts(Path(scratch, "runner"), log)
             if "convolutions" in wanted:
                 results += convolutions.verdicts(Path(scratch, "convolutions"), log)
+            if "int4" in wanted:
+                results += int4.verdicts(Path(scratch, "int4"), arguments, arguments.repeats, log)
             if "chunks" in wanted:
                 python = sys.executable if arguments.policy == "demo" else with_lerobot()
                 subprocess.run([python, HERE / "chunks.py", arguments.policy, scratch], stderr=log, check=True)

@@ -2,7 +2,7 @@
 
 It prints as JSON the seconds for the first token and for the rest, and the tokens.
 
-python generate.py pytorch|bundle|optimum FOLDER
+python generate.py pytorch|bundle|optimum FOLDER [TOKENS OF THE PROMPT]
 """
 
 import json
@@ -13,10 +13,10 @@ import torch
 import transformers
 
 TOKENS = 128
-PROMPT = torch.arange(1000, 1880)[None]
 
 
-def main(kind: str, folder: str) -> None:
+def main(kind: str, folder: str, prompt_tokens: str = "880") -> None:
+    prompt = 1000 + torch.arange(int(prompt_tokens))[None]
     if kind == "bundle":
         from pipeline import load_bundle
 
@@ -36,7 +36,7 @@ def main(kind: str, folder: str) -> None:
     for count in (8, 1 + TOKENS):  # The first call warms up.
         options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "logits_processor": [note]}
         moments[:] = [time.perf_counter()]
-        (tokens,) = model.generate(input_ids=PROMPT, attention_mask=torch.ones_like(PROMPT), **options)
+        (tokens,) = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **options)
     print(json.dumps([[moments[1] - moments[0], moments[-1] - moments[1]], tokens.tolist()]))
 
 
