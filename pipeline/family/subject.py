@@ -61,6 +61,8 @@ class Part:
     unused: Sequence[nn.Module] = ()
     #: Gives the graph of a module that is not traced. Its weights are named as a trace would name them.
     graph: Callable[[ComponentSpec], ir.Model] | None = None
+    #: For a module that is not traced: whether the size of an output may depend on values.
+    has_sizes_by_values: bool = False
     #: For a module that is not traced: gives the component the order and the dtypes that its graph's tensors have.
     interface: Callable[[ComponentSpec], ComponentSpec] | None = None
 

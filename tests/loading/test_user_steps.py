@@ -71,7 +71,7 @@ class Head(nn.Module):
         return self.conv(images).flatten(2)
 
 
-@pytest.mark.parametrize("axes", [{}], ids=["fixed"])
+@pytest.mark.parametrize("axes", [{}, {2: "height", 3: "width"}], ids=["fixed", "any size"])
 def test_an_onnx_file_with_only_postprocess_keeps_its_own_inputs(tmp_path, axes):
     path = tmp_path / "head.onnx"
     names = {"input_names": ["images"], "output_names": ["output0"], "dynamic_axes": {"images": axes}}

@@ -62,7 +62,7 @@ def trace_program(
     """
     interface = interface_of(whole, axes)
     traced = trace_whole(whole, interface, components)
-    formulas = Formulas(traced.exported, interface.spec.inputs, interface.domain, axes)
+    formulas = Formulas(traced.exported, interface.spec.inputs, interface.domain, axes, traced.ranges)
     constants = simplify(traced.exported)
     _assert_small(constants.values(), whole.subject)
     divided = cut(traced, constants, formulas)

@@ -22,14 +22,26 @@ Formula: TypeAlias = int | sympy.Expr
 
 
 class Formulas:
-    """Those of one trace. `taken` has the names that a new axis must not get."""
+    """Those of one trace. `taken` has the names that a new axis must not get.
+
+    Each of the sizes in `ranged` has no formula, and counts as one more axis of the inputs.
+    """
 
     def __init__(
-        self, exported: ExportedProgram, inputs: Sequence[TensorSpec], domain: Domain, taken: Collection[str]
+        self,
+        exported: ExportedProgram,
+        inputs: Sequence[TensorSpec],
+        domain: Domain,
+        taken: Collection[str],
+        ranged: Mapping[sympy.Expr, AxisRange],
     ) -> None:
+        traced = axes_of_symbols(exported, inputs) if domain.ranges else {}
+        for index, (symbol, axis) in enumerate(ranged.items(), start=1):
+            name = traced[symbol] = f"program_output_{index}"
+            observed = [sizes | {name: axis.opt} for sizes in domain.observed]
+            domain = Domain({**domain.ranges, name: axis}, domain.derived, observed)
         self._domain = domain
         self._taken = taken
-        traced = axes_of_symbols(exported, inputs) if domain.ranges else {}
         symbols = {axis: symbol for symbol, axis in traced.items()}
         #: Inputs that share an axis have a symbol each.
         self._shared = {symbol: symbols[axis] for symbol, axis in traced.items()}

@@ -17,12 +17,14 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pipeline.contract.components import ComponentSpec
+from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import TensorSpec
 from pipeline.export import reference, torch_private, trace
 from pipeline.export.frames import blame
 from pipeline.export.guards import Probe, check_guards, function_of
 from pipeline.export.program import texts
 from pipeline.export.program.constants import RealConstants
+from pipeline.export.program.given_graphs import output_ranges
 from pipeline.export.program.noise import OTHER_DRAWS_REMEDY, StandardNoise
 from pipeline.export.program.refusal import BETWEEN, Untraceable
 from pipeline.export.program.whole_call import Interface, WholeCall
@@ -31,8 +33,8 @@ from pipeline.family.recording import Recorded
 from pipeline.torch_private import buffers_of
 from pipeline.wiring import structure
 
-#: A size is `None` where it depends on values.
-Shape = Sequence[int | torch.SymInt | None]
+#: A size is `None` where it depends on values, and a range where it follows from others by no known formula.
+Shape = Sequence[int | torch.SymInt | AxisRange | None]
 
 #: The shapes and the types of what each opaque operator gives, in the trace that is under way.
 _results: list[list[tuple[Shape, torch.dtype]]] = []
@@ -46,10 +48,17 @@ def _opaque(operands: list[Tensor], index: int) -> list[Tensor]:
 @_opaque.register_fake
 def _(operands: list[Tensor], index: int) -> list[Tensor]:
     new_size = torch.library.get_ctx().new_dynamic_size
-    return [
-        torch.empty([new_size() if size is None else size for size in shape], dtype=dtype)
-        for shape, dtype in _results[index]
-    ]
+    # By identity: two axes may have equal ranges.
+    ranged: dict[int, torch.SymInt] = {}
+
+    def traced(size: int | torch.SymInt | AxisRange | None) -> int | torch.SymInt:
+        if isinstance(size, AxisRange):
+            if id(size) not in ranged:
+                ranged[id(size)] = new_size(min=size.min, max=size.max)
+            return ranged[id(size)]
+        return new_size() if size is None else size
+
+    return [torch.empty(list(map(traced, shape)), dtype=dtype) for shape, dtype in _results[index]]
 
 
 OPAQUE = torch.ops.enginesmith.opaque.default
@@ -72,6 +81,8 @@ class WholeTrace:
     outputs: list[str]
     #: The sizes at which it is still to be compared with PyTorch.
     probes: list[Probe]
+    #: The range of each size of a component's output that the tracer has no formula for.
+    ranges: dict[sympy.Expr, AxisRange]
 
 
 def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str, ComponentSpec]) -> WholeTrace:
@@ -96,7 +107,17 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
         with trace.explained(spec), trace.tracer_settings():
             functional = exported.run_decompositions({})
     probes = check_guards(BETWEEN, exported, spec.inputs, domain)
-    return WholeTrace(functional, tracing.sites, tracing.outputs, probes)
+    return WholeTrace(functional, tracing.sites, tracing.outputs, probes, _ranges_in(functional.graph))
+
+
+def _ranges_in(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
+    ranges = {}
+    for node in graph.find_nodes(op="call_function", target=OPAQUE):
+        for tensor, (shape, _) in zip(node.meta["val"], _results[node.args[1]], strict=True):
+            for traced, size in zip(tensor.shape, shape, strict=True):
+                if isinstance(size, AxisRange):
+                    ranges[traced.node.expr] = size
+    return ranges
 
 
 def _writes_in_place(node: fx.Node) -> bool:
@@ -126,6 +147,7 @@ class _Tracing:
         #: The axis that each of the tracer's symbols stands for.
         self._axes: dict[sympy.Expr, str] = {}
         self._components = components
+        self._seen = {name: output_ranges(whole, spec) for name, spec in components.items()}
         self._generators: object = None
         self._shapes: dict[str, dict[str, Shape]] = {}
         self.sites: list[ComponentSpec | Noise] = []
@@ -181,11 +203,14 @@ class _Tracing:
         # The tracer has no formula for the size of a resized photo, so it cannot run the component.
         if is_known or has_free_unbacked_symbols(list(sizes.values())):
             return {output.name: [sizes.get(axis) for axis in output.shape] for output in spec.outputs}
+        part = self._whole.subject.parts[spec.name]
+        if part.graph:
+            seen = self._seen[spec.name]
+            return {output.name: [sizes.get(axis, seen.get(axis)) for axis in output.shape] for output in spec.outputs}
         key = f"{spec.name} {sizes}"
         if key not in self._shapes:
-            module = self._whole.subject.parts[spec.name].module
             with torch_private.only_for_shapes(tensors.values()):
-                outputs = reference.replay(module, spec.call["arguments"], tensors)
+                outputs = reference.replay(part.module, spec.call["arguments"], tensors)
             self._shapes[key] = {
                 name: [None if has_free_unbacked_symbols(size) else size for size in tensor.shape]
                 for name, tensor in outputs.items()

@@ -185,6 +185,10 @@ class GivenGraph(nn.Module):
         buffers = {f"{ROOT}.{name}": buffer for name, buffer in state_of(self).items()}
         return {value: buffers[name] for name, value in model.graph.initializers.items() if name in buffers}
 
+    def has_sizes_by_values(self) -> bool:
+        """Whether it has an operator whose result's size depends on values."""
+        return any(node.op_type in _SIZED_BY_VALUES for node in self.graph().graph.all_nodes())
+
     def runs_on(self, inputs: Mapping[str, torch.Tensor]) -> bool:
         """Whether ONNX Runtime takes these inputs. `StageError` if it cannot load the graph."""
         session = self._session()
@@ -255,7 +259,7 @@ class GivenGraph(nn.Module):
             for name, _ in self.named_parameters():
                 half.store_narrow(model.graph, model.graph.initializers[f"{ROOT}.{name}"])
         graph = model.graph
-        by_values = any(node.op_type in _SIZED_BY_VALUES for node in graph.all_nodes())
+        by_values = self.has_sizes_by_values()
         axes = {size for given in self.inputs for size in given.shape}
         given = list(graph.inputs)
         graph.inputs.clear()

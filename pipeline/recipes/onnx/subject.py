@@ -25,12 +25,15 @@ def load(source: Source) -> Subject:
         if prepared := user_steps.sample_of_preprocess(source.config, model, [spec.name for spec in model.inputs]):
             sample = prepared
             axes = {}
+    part = Part(
+        model, graph=model.graph_for, has_sizes_by_values=model.has_sizes_by_values(), interface=model.interface
+    )
     return Subject(
         model,
         sample,
         axes,
         precision=model.precision,
-        parts={"model": Part(model, graph=model.graph_for, interface=model.interface)},
+        parts={"model": part},
         wiring={"kind": submodules.KIND, "paths": {"model": ""}},
         describe=functools.partial(_describe, model),
         reference="onnxruntime",

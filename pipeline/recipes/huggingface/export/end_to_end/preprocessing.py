@@ -30,6 +30,8 @@ Ranges = Mapping[str, AxisRange]
 _MODEL_AXES = ("height", "width")
 #: The model is run at its greatest height and width together.
 _MOST_MODEL_EDGE = 2048
+#: Up to so many sizes of photos are all looked at.
+_MOST_PHOTOS = 100_000
 
 
 def with_preprocessing(subject: Subject, processor: BaseImageProcessor, config: Config) -> Subject:
@@ -89,10 +91,12 @@ def _sample(steps: Steps, batch_size: int, height: int, width: int) -> dict[str,
 
 
 def _bounds(rule: Rule, ranges: Ranges) -> tuple[tuple[int, int], ...]:
-    """The least and the most of the resized height and width. Each is reached with an edge at an end of its range."""
+    """The least and the most of the resized height and width. Among many photos, those at the ends reach both."""
     heights, widths = (np.array(ranges[name].sizes) for name in IMAGE_AXES)
-    borders = np.meshgrid(heights[[0, -1]], widths), np.meshgrid(heights, widths[[0, -1]])
-    height, width = (np.concatenate([grid.ravel() for grid in side]) for side in zip(*borders, strict=True))
+    grids = [np.meshgrid(heights[[0, -1]], widths), np.meshgrid(heights, widths[[0, -1]])]
+    if heights.size * widths.size <= _MOST_PHOTOS:
+        grids = [np.meshgrid(heights, widths)]
+    height, width = (np.concatenate([grid.ravel() for grid in side]) for side in zip(*grids, strict=True))
     return tuple((int(sizes.min()), int(sizes.max())) for sizes in resized(rule, height, width))
 
 

@@ -128,7 +128,9 @@ def _rule(processor: BaseImageProcessor) -> Rule:
     expected = np.array([resized_size(processor, size) for size in sizes])
     heights, widths = np.array(sizes).T
     for rule in _rules(limits, (int(expected[0, 0]), int(expected[0, 1])), math.gcd(*expected.ravel().tolist())):
-        if np.array_equal(np.stack(resized(rule, heights, widths), 1), expected):
+        found = np.stack(resized(rule, heights, widths), 1)
+        # A processor fails on a photo so thin that nothing is left of it.
+        if np.array_equal(found * found.all(1, keepdims=True), expected):
             return rule
     raise Unreproducible(processor, "the size that it resizes to follows from the photo's by a rule of its own")
 

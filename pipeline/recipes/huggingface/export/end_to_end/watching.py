@@ -85,7 +85,7 @@ def watch(processor: BaseImageProcessor, photo: Pixels) -> Watched:
 
 
 def resized_size(processor: BaseImageProcessor, size: Size) -> Size:
-    """The size that a processor resizes a photo to, with none of that work done."""
+    """The size that a processor resizes a photo to, with none of that work done. Zeros if it fails."""
 
     def stop(resize: Resize, _: Callable[[], Any]) -> Any:
         raise _Seen(resize.new)
@@ -93,7 +93,9 @@ def resized_size(processor: BaseImageProcessor, size: Size) -> Size:
     try:
         _processed_under(stop, processor, np.zeros((*size, 3), np.uint8))
     except _Seen as seen:
-        return seen.args[0]
+        return seen.args[0] if all(seen.args[0]) else (0, 0)
+    except Unreproducible:
+        return 0, 0
     return size
 
 
