@@ -31,7 +31,7 @@ class Patch:
     only_if_imported: bool = False
 
 
-# Of torch's tracer and exporter. The replacements are in `export/torch_private.py` and `export/conversions.py`.
+# Of torch's tracer and exporter. The replacements are in `export/torch*_private.py` and `export/conversions.py`.
 
 FLOOR_DIVISION_GUARD = Patch(
     ("torch.fx.experimental.symbolic_shapes:ShapeEnv._simplify_floor_div",),

@@ -59,6 +59,8 @@ class Demands:
     model_memory: int = 0
     #: Whether it measures time, so that no other job may run beside it.
     alone: bool = False
+    #: Warm-ups that later jobs will ask for. The process that holds the model may make them while this one runs.
+    next_preloads: Sequence[Callable[[], object]] = ()
 
 
 @dataclass(frozen=True)

@@ -50,5 +50,6 @@ def test_no_other_file_patches_a_library_or_imports_torchs_private_modules():
     files = Path(patches.__file__).parent.rglob("*.py")
     assert {path.name for path in files if pattern.search(path.read_text("utf-8"))} == {
         "patches.py",
+        "torch_onnx_private.py",
         "torch_private.py",
     }

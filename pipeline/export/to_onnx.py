@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from pipeline import patches
-from pipeline.export import torch_private
+from pipeline.export import torch_onnx_private, torch_private
 from pipeline.export.operators.table import Fix, fixes
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def substitutes() -> Iterator[None]:
 def translate(program: ExportedProgram) -> ir.Model:
     """The program in ONNX. Its graph is edited on the way, and its guards may grow."""
     translations = {operator: fix.function for fix in fixes("translation") for operator in fix.operators}
-    with torch_private.decomposing_with(_decomposed):
+    with torch_onnx_private.decomposing_with(_decomposed):
         # The optimizer would delete a `+ 1e-8`, and fold weights into constants.
         exported = torch.onnx.export(
             program, opset_version=OPSET, optimize=False, custom_translation_table=translations, verbose=False
@@ -56,14 +56,14 @@ def translate(program: ExportedProgram) -> ir.Model:
     return exported.model
 
 
-def _decomposed(program: ExportedProgram, registry: torch_private.LazyRegistry, **_: object) -> ExportedProgram:
+def _decomposed(program: ExportedProgram, registry: torch_onnx_private.LazyRegistry, **_: object) -> ExportedProgram:
     rewrites: dict[object, list[Fix]] = {}
     for fix in fixes("rewrite"):
         for operator in _operators_of(fix):
             rewrites.setdefault(operator, []).append(fix)
 
     def retraced(program: ExportedProgram) -> ExportedProgram:
-        stock = torch_private.stock_decompositions(registry)
+        stock = torch_onnx_private.stock_decompositions(registry)
         ours = {
             operator: functools.partial(_rewrite, candidates, stock.get(operator))
             for operator, candidates in rewrites.items()
@@ -121,7 +121,7 @@ def _cleaned(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _made_ready(graph: fx.Graph, registry: torch_private.LazyRegistry, rewrites: dict[object, list[Fix]]) -> bool:
+def _made_ready(graph: fx.Graph, registry: torch_onnx_private.LazyRegistry, rewrites: dict[object, list[Fix]]) -> bool:
     """Make a graph ready for translation without a second trace, if it needs no more than its copies made plain."""
     graph.eliminate_dead_code()
     copies = []

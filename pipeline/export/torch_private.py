@@ -1,4 +1,4 @@
-"""The private parts of torch 2.13's tracer and exporter. Each buys correctness or speed, and says which."""
+"""The private parts of torch 2.13's tracer. Each buys correctness or speed, and says which."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (importing it fills the default registry)
 import torch
 import torch.fx.experimental._config as shapes_config
-from onnxscript.function_libs.torch_lib.registration import default_registry
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
 from torch._subclasses import fake_tensor
@@ -20,8 +17,6 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.proxy import TracerBase
-from torch.onnx._internal.exporter import _decomp, _registration
-from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -107,50 +102,6 @@ def only_for_shapes(traced: Iterable[torch.Tensor]) -> Iterator[None]:
     environment = next(iter(traced)).fake_mode.shape_env  # type: ignore[attr-defined]
     with disable_proxy_modes_tracing(), environment.suppress_guards(), environment.ignore_fresh_unbacked_symbols():
         yield
-
-
-@contextlib.contextmanager
-def decomposing_with(decompose: Callable[[ExportedProgram, LazyRegistry], ExportedProgram]) -> Iterator[None]:
-    """Have `torch.onnx.export` decompose with this function of a program and a registry of translations."""
-    with (
-        patches.applied(patches.DECOMPOSITION, lambda _: decompose),
-        patches.applied(patches.TRANSLATION_REGISTRY, lambda _: staticmethod(LazyRegistry)),
-    ):
-        yield
-
-
-class LazyRegistry(_registration.ONNXRegistry):
-    """Parses a translation of onnxscript's when a graph first needs it."""
-
-    def __init__(self, opset_version: int) -> None:
-        super().__init__()
-        self._opset_version = opset_version
-        for meta in sorted(_torchlib_registry.get_torchlib_ops(), key=lambda meta: -meta.opset_introduced):
-            if meta.opset_introduced <= opset_version:
-                self._register(meta.fx_target, meta)
-
-    def __contains__(self, target: Callable[..., object]) -> bool:
-        return _name(target) in default_registry or bool(super().get_decomps(target))
-
-    def get_decomps(self, target: Callable[..., object]) -> list[_registration.OnnxDecompMeta]:
-        found = super().get_decomps(target)
-        if not found and _name(target) in default_registry:
-            for function in default_registry[_name(target)].overloads:
-                self._register(target, _registration.OnnxDecompMeta(function, target, None))
-            for function in default_registry[_name(target)].complex:
-                self._register(target, _registration.OnnxDecompMeta(function, target, None, is_complex=True))
-        return found or super().get_decomps(target)
-
-
-def _name(target: object) -> str:
-    if isinstance(target, torch._ops.OpOverload):
-        return target.name()
-    return f"{getattr(target, '__module__', '')}::{getattr(target, '__name__', '')}"
-
-
-def stock_decompositions(registry: LazyRegistry) -> dict[Any, Callable[..., object]]:
-    """The table that `decomposing_with` displaces."""
-    return _decomp.create_onnx_friendly_decomposition_table(registry)  # type: ignore[arg-type]  # It only asks `in`.
 
 
 def writes_in_place(operator: object) -> bool:

@@ -154,6 +154,7 @@ class LocalExecutor:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "task").write_bytes(pickle.dumps(task.action))
         (folder / "preloads").write_bytes(pickle.dumps([_dump(call) for call in task.demands.preloads]))
+        (folder / "next_preloads").write_bytes(pickle.dumps([_dump(call) for call in task.demands.next_preloads]))
         (folder / "output").touch()
         return folder
 

@@ -76,6 +76,8 @@ def _serve(commands: int, home: Path) -> NoReturn:
                     _reap(children, 0)
                 _run_here(home, folder, failure)
             children[_fork(folder, failure)] = folder
+            if failure is None:
+                _preload(folder / "next_preloads", done)
 
 
 def _reap(children: dict[int, Path], options: int) -> bool:

@@ -140,7 +140,9 @@ def capture_step(model: Model, config: Config, limits: Mapping[str, float]) -> S
         result,
         model.inputs | settings,
         reads=model.reads,
-        demands=Demands(gpu=model.gpu, preloads=[model.preload(model.gpu)], model_memory=model.memory),
+        demands=Demands(
+            gpu=model.gpu, preloads=[model.preload(model.gpu)], model_memory=model.memory, next_preloads=[warm_up]
+        ),
         stale=stale,
         in_dry_run=not model.assumed_unchanged,
     )

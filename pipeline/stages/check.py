@@ -6,14 +6,17 @@ import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.contract.bundle import check_export, check_folder
 from pipeline.contract.metadata import METADATA_FILE
 from pipeline.errors import BundleError
-from pipeline.stages.publish import Folder
 from pipeline.steps import Done, Job, Step, Values
 from pipeline.store.digests import Digests
 from pipeline.store.output import ENGINES, ONNX, Output
+
+if TYPE_CHECKING:
+    from pipeline.stages.publish import Folder
 
 
 def check_step(folders: Sequence[Step[Folder]], output: Output, digests: Digests, *, silent: bool) -> Step[None]:

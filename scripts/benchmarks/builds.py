@@ -18,6 +18,7 @@ from typing import IO
 import convolutions
 import first_answer
 import generation
+import gr00t_build
 import int4
 import measure
 import runner_cost
@@ -29,6 +30,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 #: A case, the case that it is held against, and the most that the ratio of their times may be.
 TIME_TARGETS = (
     ("cold", "script", 1.0),
+    ("cold", "optimum", 1.0),
     ("unchanged", "script", 0.04),
     ("new-weights", "script", 0.7),
     ("wide", "cold", 10),
@@ -135,13 +137,16 @@ def main() -> None:
         "chunks",
         "arithmetic",
         "int4",
+        "gr00t",
     ]
     parser.add_argument("names", nargs="*", metavar="CASE", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--without-optimum", action="store_true")
-    parser.add_argument("--policy", default="demo", metavar="CHECKPOINT", help="the GR00T policy of chunks")
+    parser.add_argument("--policy", default="demo", metavar="CHECKPOINT", help="the policy of chunks and gr00t")
     int4.add_options(parser)
     arguments = parser.parse_args()
+    if "gr00t" in arguments.names and arguments.policy == "demo":
+        parser.error("gr00t needs --policy, such as what scripts/make_gr00t_checkpoint.py --full-size writes")
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+b", buffering=0) as log:
         models, work = Path(scratch), {name: Path(scratch, f"work-{name}") for name in cases(Path(), Path())}
         every = {name: cases(models, folder)[name] for name, folder in work.items()}
@@ -172,6 +177,8 @@ def main() -> None:
             if "chunks" in wanted:
                 python = sys.executable if arguments.policy == "demo" else with_lerobot()
                 subprocess.run([python, HERE / "chunks.py", arguments.policy, scratch], stderr=log, check=True)
+            if "gr00t" in wanted and arguments.policy != "demo":
+                results += gr00t_build.verdicts(with_lerobot(), Path(arguments.policy), Path(scratch, "gr00t"), log)
             if "arithmetic" in wanted:
                 printed = subprocess.check_output([with_lerobot(), HERE / "arithmetic.py"], stderr=log, text=True)
                 print(printed, end="")
