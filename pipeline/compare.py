@@ -74,6 +74,11 @@ _BOUNDS = {
 }
 
 
+def bounds_of(precision: str) -> tuple[Limits, Limits]:
+    """The limits that always apply, and the most that PyTorch's own error can widen them to."""
+    return _BOUNDS[precision]
+
+
 def limits_for(precision: str, own: Errors | None = None, chosen: Mapping[str, float] | None = None) -> Limits:
     """`own` is PyTorch's error in that precision. `chosen` is the config's `verify`, which outranks both."""
     floor, ceiling = _BOUNDS[precision]

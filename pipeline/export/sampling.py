@@ -23,9 +23,13 @@ from pipeline.contract.files import Span
 from pipeline.errors import StageError, summary
 from pipeline.export import activations, precision, reference
 from pipeline.export.frames import blame
+from pipeline.export.ranking.components import ranked
+from pipeline.export.ranking.decisions import Watch
 from pipeline.export.summary import whole_samples_file
 from pipeline.family.recording import Recorded
+from pipeline.measures.matching import match
 from pipeline.pace import counted
+from pipeline.store.rankings import with_fewer_columns
 from pipeline.store.samples import Arrays, Sample, Subset, read_samples, write_samples
 
 logger = logging.getLogger(__name__)
@@ -36,6 +40,8 @@ BUDGET = 15 << 20
 CALM = 5e-6
 #: Of a component with more parameters, only the largest call is asked that.
 _LARGE = 1 << 28
+#: A ranked output keeps at least so many columns, whatever the budget.
+_LEAST_COLUMNS = 8
 #: What a model raises for inputs that it does not take.
 REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
@@ -50,23 +56,40 @@ def write_samples_of(
     """
     tensors = (*calls[0].inputs.values(), *module.parameters(), *module.buffers())
     has_float64 = torch.float64 in {tensor.dtype for tensor in tensors}
-    whole = _distinct([Sample(precision.stored(call.inputs), precision.stored(call.outputs)) for call in calls])
+    whole: Sequence[Sample] = _distinct(
+        [Sample(precision.stored(call.inputs), precision.stored(call.outputs)) for call in calls]
+    )
     if has_float64:
-        whole = _with_precision_errors(spec.in_fp32(), module, whole)
+        whole = _with_errors(_with_precision_errors, spec.in_fp32(), module, whole)
     samples = with_small_inputs(
         spec.name, lambda inputs: precision.stored(precision.recompute(module, spec, inputs)), whole
     )
     if spec.precision != "fp32":
-        samples = _with_precision_errors(spec, module, samples)
+        samples = _with_errors(_with_precision_errors, spec, module, samples)
         spec, samples = _keep_inputs_in_fp32(spec, module, samples) if may_widen else (spec, samples)
     elif samples is not whole:
-        samples = (_with_precision_errors if has_float64 else _with_rounding_errors)(spec, module, samples)
+        samples = _with_errors(_with_precision_errors if has_float64 else _with_rounding_errors, spec, module, samples)
     elif not has_float64:
-        samples = whole = _with_rounding_errors(spec, module, whole)
+        samples = whole = _with_errors(_with_rounding_errors, spec, module, whole)
+    if samples is not whole and not has_float64 and any(sample.rankings for sample in samples):
+        whole = ranked(spec.in_fp32(), module, whole)
     write_samples(folder / str(spec.samples), samples := with_small_outputs(samples))
     if samples is not whole:
         write_samples(folder / whole_samples_file(spec.name), whole)
     return spec
+
+
+def _with_errors(
+    add_errors: Callable[[ComponentSpec, nn.Module, Sequence[Sample]], list[Sample]],
+    spec: ComponentSpec,
+    module: nn.Module,
+    samples: Sequence[Sample],
+) -> list[Sample]:
+    """Where outputs turn out to be ranked, the errors are found again, so that no swap of rows counts as one."""
+    with Watch() as watch:
+        noted = add_errors(spec, module, samples)
+    with_ties = ranked(spec, module, samples) if watch.has_ranking else samples
+    return add_errors(spec, module, with_ties) if any(sample.rankings for sample in with_ties) else noted
 
 
 def _distinct(samples: Sequence[Sample]) -> list[Sample]:
@@ -110,8 +133,7 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
         outputs = precision.stored(precision.recompute(module, spec, sample.inputs))
         return Sample(sample.inputs, outputs, periods=sample.periods)
 
-    def rounded(plain: Sample) -> Sample:
-        sample = again(plain)
+    def rounded(plain: Sample, sample: Sample) -> Sample:
         others = [plain]
         for way in activations.perturbed(plain.outputs.values()):
             with way:
@@ -122,9 +144,18 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
         )
 
     with_errors = _with_rounding_errors if spec.precision == "fp32" else _with_precision_errors
+    with activations.unrounded(), Watch() as watch:
+        plain_samples = list(map(again, samples))
+    unrounded_spec = dataclasses.replace(spec, quantization=None)
     with activations.unrounded():
-        floors = _floors(unrounded := with_errors(spec, module, list(map(again, samples))))
-    stored = list(map(rounded, unrounded)) if spec.rounds_activations else unrounded
+        unrounded = with_errors(
+            spec, module, ranked(unrounded_spec, module, plain_samples) if watch.has_ranking else plain_samples
+        )
+    floors = _floors(unrounded)
+    stored = unrounded
+    if spec.rounds_activations:
+        simulated = list(map(again, samples))
+        stored = list(map(rounded, unrounded, ranked(spec, module, simulated) if watch.has_ranking else simulated))
     write_samples(folder / str(spec.samples), with_small_outputs(stored))
     return unrounded
 
@@ -270,8 +301,11 @@ def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
     """Of each output that does not fit in the rest of the budget, keep elements from every row and every column."""
     used = sum(sample.periods.get(name, v.size) * v.itemsize for sample in samples for name, v in sample.inputs.items())
     sizes = [value.nbytes for sample in samples for value in sample.outputs.values()]
-    if sum(sizes) <= (room := max(BUDGET - used, BUDGET // 4)):
+    room = max(BUDGET - used, BUDGET // 4)
+    if sum(sizes) + _ranking_bytes(samples) <= room:
         return samples
+    samples = _with_small_rankings(samples, max(room - sum(sizes), room // 2))
+    room = max(room - _ranking_bytes(samples), room // 4)
     share = _share(sizes, room)
     thinned = []
     for sample in samples:
@@ -285,6 +319,26 @@ def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
         sample = dataclasses.replace(sample, subsets=subsets)
         thinned.append(dataclasses.replace(sample, outputs=sample.subsets_of(sample.outputs)))
     return thinned
+
+
+def _with_small_rankings(samples: Sequence[Sample], room: int) -> list[Sample]:
+    """Every row stays, with fewer columns."""
+    most = max(
+        (rows.shape[1] for sample in samples for ranking in sample.rankings for rows in ranking.padding.values()),
+        default=0,
+    )
+    thinned = list(samples)
+    while _ranking_bytes(thinned) > room and most > _LEAST_COLUMNS:
+        most = max(most // 2, _LEAST_COLUMNS)
+        thinned = [
+            dataclasses.replace(sample, rankings=[with_fewer_columns(ranking, most) for ranking in sample.rankings])
+            for sample in samples
+        ]
+    return thinned
+
+
+def _ranking_bytes(samples: Sequence[Sample]) -> int:
+    return sum(ranking.nbytes for sample in samples for ranking in sample.rankings)
 
 
 def _share(sizes: Sequence[int], room: int) -> int:
@@ -318,7 +372,11 @@ def errors_of(
     outputs: Arrays, sample: Sample, floors: Mapping[str, float], *, strict: bool = False
 ) -> dict[str, Errors]:
     names = sorted(outputs.keys() & sample.outputs.keys())
-    return {name: compare.measure(outputs[name], sample.outputs[name], floors[name], strict=strict) for name in names}
+    matched = match(outputs, sample)
+    return {
+        name: compare.measure(matched.actual[name], matched.expected[name], floors[name], strict=strict)
+        for name in names
+    }
 
 
 def with_own_errors(sample: Sample, *found: Mapping[str, Errors]) -> Sample:

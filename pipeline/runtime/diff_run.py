@@ -18,6 +18,7 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.compare import Errors
 from pipeline.contract.bundle import Contents
 from pipeline.errors import InputError
+from pipeline.measures.matching import in_order_of
 from pipeline.measures.readings import Reading
 from pipeline.runtime.bundle import load_contents
 from pipeline.runtime.closeness import Closeness, Quality, activated
@@ -103,8 +104,15 @@ def _samples_of(component: str, bundles: Iterable[Contents]) -> list[Sample]:
             digest = hashlib.sha256(repr(sample.shapes).encode())
             for value in sample.inputs.values():
                 digest.update(value.tobytes())
-            distinct[digest.digest()] = sample
+            # A narrower precision has more near ties, and one bundle may have none stored.
+            distinct[digest.digest()] = max(sample, distinct.get(digest.digest(), sample), key=_near_ties)
     return list(distinct.values())
+
+
+def _near_ties(sample: Sample) -> int:
+    """A measure of how much the order and the choice of its rows may differ."""
+    lists = [candidates for ranking in sample.rankings for candidates in ranking.lists]
+    return sum(int((one.latest - one.earliest + ~one.required).sum()) for one in lists)
 
 
 def _noise_floors(samples: Sequence[Sample]) -> dict[str, float]:
@@ -128,6 +136,8 @@ def _calls(
         except InputError as error:
             refusals.append(error.headline)
             continue
+        if sample.rankings:
+            after = in_order_of(_all_widened(before), _all_widened(after), sample.rankings)
         yield sample.inputs, before, after
 
 
@@ -217,6 +227,10 @@ def _in_order_of(wanted: Reading, scores: Array, given: Reading) -> Array:
 def _widened(value: Any) -> Array:
     array = arrays.to_numpy(value)
     return array.astype(np.float32, copy=False) if arrays.is_float(arrays.dtype_name(array)) else array
+
+
+def _all_widened(outputs: Tensors) -> dict[str, Array]:
+    return {name: _widened(value) for name, value in outputs.items()}
 
 
 def _batch_size(inputs: Tensors) -> int | None:

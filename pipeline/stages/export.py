@@ -209,6 +209,7 @@ def _prove(
     from pipeline.export import probes
     from pipeline.export.axes import around
     from pipeline.export.layout import Layout
+    from pipeline.export.ranking.components import ranked
     from pipeline.export.sampling import with_rounding_error
     from pipeline.verify.branches import verify_branches
     from pipeline.verify.divergence import locate_fault
@@ -238,7 +239,7 @@ def _prove(
         if sample is None or not fault_in(spec, run, sample, gate):
             continue
         gate = gate_of(spec, with_errors(), limits)
-        if fault := fault_in(spec, run, sample, gate):
+        if fault := fault_in(spec, run, ranked(spec, module, [sample])[0], gate):
             raise probes.refusal(spec, probe, fault)
     try:
         if has_whole or always:

@@ -13,6 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from pipeline.contract.files import Span
+from pipeline.store.rankings import Ranking, from_stored, to_note, to_tensors
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -36,6 +37,8 @@ class Sample:
     #: The inputs that repeat after so many elements, of which only those are stored.
     periods: Mapping[str, int] = field(default_factory=dict)
     subsets: Mapping[str, Subset] = field(default_factory=dict)
+    #: For outputs that are ranked lists: what else near ties allow in them.
+    rankings: Sequence[Ranking] = ()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -57,7 +60,9 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     tensors: dict[str, NDArray[Any]] = {}
     for index, sample in enumerate(samples):
         cycles = {name: sample.inputs[name].reshape(-1)[:period] for name, period in sample.periods.items()}
-        for side, values in (("in", {**sample.inputs, **cycles}), ("out", sample.outputs)):
+        sides = {"in": {**sample.inputs, **cycles}, "out": sample.outputs}
+        sides |= {f"ranking/{number}": to_tensors(ranking) for number, ranking in enumerate(sample.rankings)}
+        for side, values in sides.items():
             tensors |= {f"{index}/{side}/{name}": np.require(value, requirements="C") for name, value in values.items()}
     # The library writes several notes in a random order, so there is one. Its outputs' names hold no slash.
     notes = [
@@ -65,6 +70,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
             **sample.own_errors,
             **{f"in/{name}": sample.inputs[name].shape for name in sample.periods},
             **{f"out/{name}": subset for name, subset in sample.subsets.items()},
+            **{f"ranking/{number}": to_note(ranking) for number, ranking in enumerate(sample.rankings)},
         }
         for sample in samples
     ]
@@ -87,6 +93,10 @@ def read_samples(span: Span) -> list[Sample]:
                 {name: errors for name, errors in notes.items() if "/" not in name},
                 {name: inputs[name].size for name in shapes},
                 {name: Subset(*subset) for name, subset in _below("out/", notes).items()},
+                tuple(
+                    from_stored(note, _below(f"{index}/ranking/{number}/", tensors))
+                    for number, note in _below("ranking/", notes).items()
+                ),
             )
         )
     return samples

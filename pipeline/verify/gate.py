@@ -13,6 +13,8 @@ from pipeline.backends.arrays import Array
 from pipeline.compare import Errors, Limits
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import VerificationError
+from pipeline.measures.matching import Tally, match
+from pipeline.store.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Measured:
 
     sizes: Mapping[str, int]
     errors: Mapping[str, Errors]
+    #: For the outputs that were matched as sets.
+    tallies: Sequence[Tally] = ()
+    #: The ranked outputs that have another number of rows than near ties allow.
+    unexplained: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,12 @@ class Gate:
     def measure(self, sizes: Mapping[str, int], actual: Mapping[str, Array], expected: Mapping[str, Array]) -> Measured:
         measure = functools.partial(compare.measure, strict=self.precision == "fp32")
         return Measured(sizes, {name: measure(actual[name], expected[name], self.floors[name]) for name in expected})
+
+    def measure_against(self, sizes: Mapping[str, int], actual: Mapping[str, Array], sample: Sample) -> Measured:
+        """As `measure`, on the elements that a sample keeps, and with the rows that its near ties allow."""
+        matched = match(actual, sample)
+        errors = self.measure(sizes, matched.actual, matched.expected).errors
+        return Measured(sizes, errors, matched.tallies, matched.unexplained)
 
     def fault(self, calls: Sequence[Measured]) -> str | None:
         """The tensor that is furthest beyond its limit, and the sizes at which it is."""
@@ -51,7 +63,11 @@ class Gate:
         if not failing:
             return None
         _, name, call, breach = max(failing, key=lambda found: found[0])
-        return f"'{name}' at {format_sizes(call.sizes)}: {breach}"
+        if name in call.unexplained:
+            breach = "it has more or fewer rows than near ties in the ranking allow"
+        is_matched = any(name in tally.outputs for tally in call.tallies)
+        rows = ", with its rows matched as far as near ties in the ranking allow" if is_matched else ""
+        return f"'{name}' at {format_sizes(call.sizes)}{rows}: {breach}"
 
     def summary(self, calls: Sequence[Measured]) -> dict[str, Any]:
         """What the manifest records of a comparison that passed."""
@@ -61,7 +77,19 @@ class Gate:
             "samples": [
                 {"sizes": dict(call.sizes), **compare.worst_of(call.errors.values()).to_json()} for call in calls
             ],
+            **_as_sets([tally for call in calls for tally in call.tallies]),
         }
+
+
+def _as_sets(tallies: Sequence[Tally]) -> dict[str, object]:
+    record = {
+        "outputs": sorted({name for tally in tallies for name in tally.outputs}),
+        "rows": sum(tally.rows for tally in tallies),
+        "optional_rows": sum(tally.optional for tally in tallies),
+        "moved_rows": sum(tally.moved for tally in tallies),
+        "new_rows": sum(tally.new for tally in tallies),
+    }
+    return {"as_sets": record} if tallies else {}
 
 
 def make_gate(

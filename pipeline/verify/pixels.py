@@ -71,7 +71,7 @@ class PixelProof:
             image = self._whole.draw(sizes, index)[IMAGE]
             if index % 2:
                 image = torch.randint_like(image, 256)
-            ours = self._of_program(image)
+            ours = self.of_program(image)
             for name, theirs in self._of_reference(image).items():
                 rounded = self._rounded_apart(name, ours[name], theirs)
                 if rounded is None:
@@ -87,7 +87,7 @@ class PixelProof:
     @contextlib.contextmanager
     def rounding_alike(self, image: Tensor) -> Iterator[None]:
         """Within the block, the reference takes the program's value for each pixel that the two round apart."""
-        ours = self._of_program(image)
+        ours = self.of_program(image)
         theirs = self._of_reference(image)
         changed = {}
         for name in ours.keys() & theirs.keys():
@@ -139,7 +139,9 @@ class PixelProof:
                 levels[name] = float(steps.min()), float(steps.max())
         return levels
 
-    def _of_program(self, image: Tensor) -> Tensors:
+    def of_program(self, image: Tensor) -> Tensors:
+        """What the program hands to its first component."""
+
         def stop(inputs: Mapping[str, Any]) -> None:
             raise _Reached({name: arrays.to_tensor(value) for name, value in inputs.items()})
 

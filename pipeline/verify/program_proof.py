@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,18 +32,19 @@ from pipeline.export.program import noise
 from pipeline.export.program.assembly import TracedProgram
 from pipeline.export.program.refusal import Untraceable
 from pipeline.export.program.whole_call import WholeCall
+from pipeline.export.ranking.components import Compute, jittered
+from pipeline.export.ranking.decisions import Watch
 from pipeline.export.synthetic import stored_recordings
 from pipeline.family.end_to_end import IMAGE
 from pipeline.runtime.program import read_tensors
 from pipeline.store.samples import Arrays, Sample, write_samples
-from pipeline.verify.gate import Gate, assert_precision_serves, make_gate
+from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
 from pipeline.verify.pixels import PixelProof
 from pipeline.verify.program import NAME, as_component, runner_of
+from pipeline.verify.program_ties import ProgramTies
 from pipeline.verify.replay import Run, feed_of, gate_of, own_errors
 from pipeline.wiring import structure
-
-#: What PyTorch gives for a component.
-Compute = Callable[[nn.Module, ComponentSpec, Mapping[str, Any]], Mapping[str, Tensor]]
+from pipeline.wiring.encoders import unfused
 
 _BRANCH_REMEDY = "Leave that size out of the range under `axes`, or write the branch with torch.where."
 
@@ -88,6 +89,7 @@ class ProgramProof:
         self._cases: list[_Case] = []
         self._samples: list[Sample] = []
         self._pixels = PixelProof(whole, self._on_photo)
+        self._watch = Watch()
 
     def prove(self) -> None:
         """Compare at the sizes of every component's samples, and wherever the trace has left a doubt.
@@ -99,7 +101,11 @@ class ProgramProof:
         if preprocessing and preprocessing.reference is not preprocessing.run:
             self._pixels.prove()
         for index, sizes in enumerate(self._whole.plan):
-            case, sample = self._planned(sizes, index)
+            with contextlib.ExitStack() as watching:
+                if index == 0:
+                    watching.enter_context(unfused(self._whole.subject.model))
+                    watching.enter_context(self._watch)
+                case, sample = self._planned(sizes, index)
             self._cases.append(case)
             self._samples.append(sample)
         gate = self._compare(self._samples)
@@ -211,10 +217,16 @@ class ProgramProof:
         floors = like.floors if like else compare.noise_floors([sample.outputs for sample in samples])
         gate = like or make_gate("fp32", floors, [], self._metadata.verify)
         results = [Sample(sample.inputs, self._run(sample.inputs)) for sample in samples]
-        calls = [
-            gate.measure(sizes_of(self._spec.inputs, sample.shapes), result.outputs, sample.outputs)
-            for sample, result in zip(samples, results, strict=True)
-        ]
+
+        def measured(references: Sequence[Sample]) -> list[Measured]:
+            return [
+                gate.measure_against(sizes_of(self._spec.inputs, sample.shapes), result.outputs, sample)
+                for sample, result in zip(references, results, strict=True)
+            ]
+
+        calls = measured(samples)
+        if gate.fault(calls):
+            calls = measured(self._ranked(samples, [spec.in_fp32() for spec in self._components.values()]))
         if gate.fault(calls):
             noted = [sampling.with_own_errors(result, *self._rounding_errors(result, floors)) for result in results]
             gate = make_gate("fp32", floors, own_errors(self._spec, noted), self._metadata.verify)
@@ -223,7 +235,16 @@ class ProgramProof:
             raise VerificationError(f"{NAME}, as it was traced, does not match PyTorch in {fault}.")
         return gate
 
+    def _ranked(self, samples: Sequence[Sample], specs: Collection[ComponentSpec]) -> Sequence[Sample]:
+        """With what near ties allow, if the components compute as these do."""
+        if not self._watch.has_ranking:
+            return samples
+        pixels = self._pixels if self._is_staged else None
+        ties = ProgramTies(self._whole.subject, self._metadata, self._cases[0].inputs, specs, pixels)
+        return ties.ranked(samples, as_component(self._traced.program, specs))
+
     def _with_own_errors(self, samples: Sequence[Sample]) -> list[Sample]:
+        samples = self._ranked(samples, self._components.values())
         floors = compare.noise_floors([sample.outputs for sample in samples])
         is_exact = self._spec.precision == "fp32" and not self._spec.rounds_activations
         errors_in = self._rounding_errors if is_exact else self._precision_errors
@@ -231,7 +252,7 @@ class ProgramProof:
 
     def _rounding_errors(self, sample: Sample, floors: Mapping[str, float]) -> Iterator[dict[str, Errors]]:
         """How far the result moves with the last bits of each component's inputs, and then of its sums."""
-        for compute in (_jittered, _with_exact_sums):
+        for compute in (jittered, _with_exact_sums):
             try:
                 outputs = self._run(sample.inputs, compute)
             except VerificationError:
@@ -276,11 +297,6 @@ def _padded(draw: Tensor, spec: TensorSpec) -> Tensor:
     padded = draw.new_zeros(shape)
     padded[tuple(map(slice, draw.shape))] = draw
     return padded
-
-
-def _jittered(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    moved = reference.jittered({name: arrays.to_tensor(value) for name, value in inputs.items()})
-    return precision.emulate(module, spec, moved, precision.JitteredLookups())
 
 
 def _with_exact_sums(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -62,7 +62,7 @@ def gate_of(spec: ComponentSpec, samples: Sequence[Sample], chosen: Mapping[str,
 
 def measure_sample(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> Measured:
     outputs = {name: arrays.to_numpy(value) for name, value in run(feed_of(spec, sample)).items()}
-    return gate.measure(sizes_of(spec.inputs, sample.shapes), sample.subsets_of(outputs), sample.outputs)
+    return gate.measure_against(sizes_of(spec.inputs, sample.shapes), outputs, sample)
 
 
 def fault_in(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> str | None:

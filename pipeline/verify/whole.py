@@ -18,14 +18,18 @@ from pipeline.errors import EnginesmithError, StageError, VerificationError, sum
 from pipeline.export import activations, precision, reference
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import blame
+from pipeline.export.ranking.components import as_engine
+from pipeline.export.ranking.decisions import Watch
+from pipeline.export.ranking.search import Reruns, with_rankings
 from pipeline.family.installed import find_wiring, routed
 from pipeline.family.recording import Recorded, Recording
 from pipeline.family.subject import Subject
 from pipeline.pace import counted
 from pipeline.runtime.attach import Run, attached
-from pipeline.store.samples import Arrays
+from pipeline.store.samples import Arrays, Sample
 from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate, widened
 from pipeline.wiring import structure
+from pipeline.wiring.encoders import unfused
 
 _NAME = "the whole model"
 _ATTACHED = "with its components attached"
@@ -34,6 +38,8 @@ _BETWEEN = (
     "Look between the components: for a tensor that one changes in place for its caller, state that outlives a call, "
     "or code that magnifies small errors."
 )
+
+Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class _Calls:
@@ -45,6 +51,20 @@ class _Calls:
         self.seed = seed
         self.expected = self.results("")
         self.floors = compare.noise_floors(self.expected)
+        self.samples: Sequence[Sample] = [Sample({}, outputs) for outputs in self.expected]
+
+    def allow_near_ties(self, precision: str, exactly: Context, as_engines: Context) -> None:
+        """From now on, match ranked outputs as sets. Within the contexts, the model computes as their names say."""
+
+        def run(context: Context, index: int) -> Arrays:
+            with context():
+                return self._result(index, *self.cases[index], "")
+
+        reruns = [
+            Reruns(functools.partial(run, exactly, index), functools.partial(run, as_engines, index))
+            for index in range(len(self.cases))
+        ]
+        self.samples = with_rankings(self.samples, reruns, precision)
 
     def results(self, how: str) -> list[Arrays]:
         cases = counted(self.cases, f"calls made of {_NAME} {how or 'in PyTorch'}")
@@ -57,7 +77,7 @@ class _Calls:
             )
         gate = make_gate(precision, self.floors, [], {})
         sizes = (sizes for sizes, _ in self.cases)
-        return [gate.measure(*case) for case in zip(sizes, actual, self.expected, strict=True)]
+        return [gate.measure_against(*case) for case in zip(sizes, actual, self.samples, strict=True)]
 
     def fp32_gate(self, calls: Sequence[Measured], chosen: Mapping[str, float]) -> Gate:
         """Only a failure is worth the calls that show whether the model magnifies rounding."""
@@ -69,7 +89,7 @@ class _Calls:
         for mode, given in ((precision.JitteredLookups(), reference.jittered(inputs)), (precision.ExactSums(), inputs)):
             with mode:
                 outputs = self._result(index, sizes, given, "")
-            moved = gate.measure(sizes, outputs, self.expected[index])
+            moved = gate.measure_against(sizes, outputs, self.samples[index])
             yield Measured(sizes, {name: compare.as_rounding(errors) for name, errors in moved.errors.items()})
 
     def _result(self, index: int, sizes: Sizes, inputs: Mapping[str, object], how: str) -> Arrays:
@@ -175,11 +195,19 @@ def verify_cases(
     with attached(subject.model, find_wiring(subject.wiring), metadata, components, runs):
         measured = calls.measure(narrowest, actual := calls.results(_ATTACHED))
     if narrowest == "fp32":
+        may_have_ties = bool(make_gate(narrowest, calls.floors, [], chosen).fault(measured))
+    else:
+        with in_pytorch(precision.emulate), activations.unrounded(), unfused(subject.model), Watch() as watch:
+            emulated = calls.results(_ATTACHED)
+        may_have_ties = watch.has_ranking
+    if may_have_ties:
+        calls.allow_near_ties(narrowest, in_reference, functools.partial(in_pytorch, as_engine))
+        measured = calls.measure(narrowest, actual)
+    if narrowest == "fp32":
         with in_reference():
             gate = calls.fp32_gate(measured, chosen)
     else:
-        with in_pytorch(precision.emulate), activations.unrounded():
-            own = calls.measure(narrowest, calls.results(_ATTACHED))
+        own = calls.measure(narrowest, emulated)
         for way in activations.perturbed(calls.expected[0].values()) if narrowest == "rounded" else ():
             with in_reference(), way:
                 own += calls.measure(narrowest, calls.results(_ATTACHED))

@@ -1,0 +1,44 @@
+"""The search for near ties, for a component's samples."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from pipeline.backends import arrays
+from pipeline.contract.components import ComponentSpec
+from pipeline.export import activations, precision, reference
+from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.store.samples import Arrays, Sample
+
+#: What PyTorch gives for a component.
+Compute = Callable[[nn.Module, ComponentSpec, Mapping[str, arrays.Tensor]], Mapping[str, Tensor]]
+
+
+def ranked(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The samples with what near ties allow in the component's precision, as `with_rankings` gives them."""
+
+    def run(compute: Compute, sample: Sample) -> Arrays:
+        return precision.stored(compute(module, spec, sample.inputs))
+
+    reruns = [
+        Reruns(functools.partial(run, precision.recompute, sample), functools.partial(run, as_engine, sample))
+        for sample in samples
+    ]
+    return with_rankings(samples, reruns, "rounded" if spec.rounds_activations else spec.precision)
+
+
+def as_engine(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, arrays.Tensor]) -> dict[str, Tensor]:
+    """A component's result, about as far from the reference as a right engine's is."""
+    if spec.precision == "fp32" and not spec.rounds_activations:
+        return jittered(module, spec, inputs)
+    with activations.unrounded():
+        return precision.emulate(module, spec, inputs)
+
+
+def jittered(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, arrays.Tensor]) -> dict[str, Tensor]:
+    """A component's result with the last bits of its float inputs and of its embeddings changed."""
+    moved = reference.jittered({name: arrays.to_tensor(value) for name, value in inputs.items()})
+    return precision.emulate(module, spec, moved, precision.JitteredLookups())

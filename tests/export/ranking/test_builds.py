@@ -1,0 +1,136 @@
+"""Detectors through the real steps: sound ones build, and an engine with a planted fault does not pass."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from pipeline.backends.protocol import LoadOptions
+from pipeline.errors import VerificationError
+from pipeline.runtime.contents import open_contents
+from pipeline.runtime.diff_run import on_samples
+from pipeline.store.samples import read_samples
+from pipeline.verify.replay import verify_component
+from tests.export.ranking import detectors, faults
+from tests.export.workbench import Formula, run_module
+from tests.support import enginesmith, imported_by
+
+CELLS = {"length": {"min": 400, "opt": 1000, "max": 3000}}
+
+
+def build(folder, model, **settings):
+    return run_module(folder, model, detectors.cells, CELLS, **settings)
+
+
+def seeded(kind):
+    torch.manual_seed(0)
+    return kind()
+
+
+class Divided(nn.Module):
+    """The ranking lies after the component, and so in a graph of the program."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(16, 16)
+        self.head = detectors.Labelled()
+
+    def forward(self, x):
+        return self.head(self.body(x) * 2)
+
+
+@pytest.fixture(scope="module")
+def in_half(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("half"), seeded(detectors.Labelled), precision="fp16")
+
+
+def test_a_detector_builds_in_fp16_and_the_manifest_says_how_it_was_matched(in_half):
+    for comparison in in_half.comparisons.values():
+        assert {"where", "sure", "what"} <= set(comparison["as_sets"]["outputs"]) <= {"where", "sure", "what", "found"}
+        assert comparison["as_sets"]["optional_rows"] < comparison["as_sets"]["rows"] / 10
+    assert in_half.comparisons["model"]["as_sets"]["moved_rows"] > 0
+
+
+def test_swaps_in_pytorchs_own_run_do_not_widen_the_limits(in_half):
+    for comparison in in_half.comparisons.values():
+        assert comparison["limits"]["what"] == {"relative_error": 0.001, "worst_error": 0.005}
+        assert comparison["limits"]["where"]["worst_error"] < 0.02
+
+
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_an_engine_with_a_planted_fault_fails_on_the_stored_samples(in_half, fault):
+    contents = open_contents(in_half.folder / "out/onnx")
+    spec = contents.components["model"]
+
+    def run(inputs):
+        outputs = {name: value.copy() for name, value in in_half.runs["model"].run(inputs).items()}
+        fault(outputs["where"][0], outputs["sure"][0], outputs["what"][0])
+        return outputs
+
+    samples = read_samples(contents.spans[spec.samples])
+    with pytest.raises(VerificationError, match="near ties in the ranking") as raised:
+        verify_component(spec, run, samples, contents.metadata.ranges_of(spec.inputs), {})
+    assert raised.value.exit_code == 3
+
+
+def test_diff_does_not_count_swaps_between_fp32_and_fp16(in_half, tmp_path):
+    exact = build(tmp_path, seeded(detectors.Labelled), engine=False)
+    outcome = on_samples(
+        open_contents(exact.folder / "out/onnx"), open_contents(in_half.folder / "out/onnx"), LoadOptions()
+    )
+    errors = {moved.output: moved.errors for moved in outcome.outputs}
+    assert errors["what"].relative == errors["found"].relative == 0
+    assert 0 < errors["where"].relative < 0.002
+
+
+def test_a_ranking_between_components_is_checked_again_with_no_torch(tmp_path):
+    build(tmp_path, seeded(Divided), precision="fp16", components=["body"], engine=False)
+    result = enginesmith("check", tmp_path / "out", "--run", "--json").assert_ok()
+    assert result.json["whole_model"]["as_sets"]["moved_rows"] > 0
+    assert "torch" not in imported_by("check", tmp_path / "out", "--run")
+
+
+@pytest.mark.slow
+def test_a_quantized_detector_builds(tmp_path):
+    exported = build(
+        tmp_path, seeded(Divided), quantize="int8", quality={"min": 0.0}, data="tests.export.ranking.detectors:examples"
+    )
+    assert exported.comparisons["model"]["as_sets"]["rows"] > 0
+
+
+@pytest.mark.slow
+def test_equal_scores_may_be_taken_in_any_order_in_fp32(tmp_path):
+    def coarse(model, x):
+        return x.gather(1, model.score(x).round().topk(20, 1).indices.expand(-1, -1, 16))
+
+    torch.manual_seed(0)
+    model = Formula(coarse, score=nn.Linear(16, 1))
+    exported = run_module(tmp_path, model, detectors.cells, {"length": {"min": 30, "opt": 60, "max": 100}})
+    assert exported.comparisons["model"]["as_sets"]["moved_rows"] > 0
+
+
+@pytest.mark.slow
+def test_a_small_rt_detr_builds_in_fp16(tmp_path):
+    backbone = transformers.RTDetrResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 24, 32], depths=[1, 1, 1, 1], out_indices=[2, 3, 4]
+    )
+    config = transformers.RTDetrV2Config(
+        backbone_config=backbone,
+        encoder_in_channels=[16, 24, 32],
+        encoder_hidden_dim=32,
+        encoder_ffn_dim=32,
+        encoder_attention_heads=2,
+        d_model=32,
+        decoder_in_channels=[32, 32, 32],
+        decoder_ffn_dim=32,
+        decoder_layers=2,
+        decoder_attention_heads=2,
+        num_queries=30,
+        num_labels=5,
+    )
+    torch.manual_seed(0)
+    transformers.RTDetrV2ForObjectDetection(config).save_pretrained(tmp_path / "checkpoint")
+    options = ("--precision", "fp16", "--backend", "tensorrt-rtx", "--cache-dir", tmp_path / "cache")
+    enginesmith("build", tmp_path / "checkpoint", "-o", tmp_path / "out", *options).assert_ok()
+    manifest = open_contents(tmp_path / "out").manifest
+    assert {"logits", "pred_boxes"} <= set(manifest.components["model"].comparison["as_sets"]["outputs"])
