@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 #: Texts, each with the heights and widths of its pictures: small and large, with odd edges, slender and square.
-_QUESTIONS = (
+_QUESTIONS: tuple[tuple[str, list[tuple[int, int]]], ...] = (
     ("What is on the table?", [(97, 331)]),
     ("  Compare them,\nplease: é 中文 ", [(2301, 410), (9, 14)]),
     ("x", [(64, 64)]),

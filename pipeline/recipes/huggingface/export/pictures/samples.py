@@ -68,7 +68,7 @@ def sample_with_pictures(
     ids[ids == layout.token] = int(layout.token == 0)
     length = ids.shape[1]
     first = length - axes["seq_len"]
-    pictures = []
+    pictures: list[dict[str, Any]] = []
     # The rows between the first and the last have none.
     for row in sorted({0, len(ids) - 1}):
         start = max(first, int((mask[row] == 0).sum())) + 1

@@ -125,7 +125,9 @@ def _processed(plain: PlainPictures, pixels: Pixels) -> tuple[NDArray[np.float32
 def _normalized(plain: PlainPictures, pixels: Pixels) -> NDArray[np.float32]:
     """With the channels first."""
     scaled = (pixels * plain.scale).astype(np.float32)
-    return ((scaled - np.array(plain.mean, np.float32)) / np.array(plain.deviation, np.float32)).transpose(2, 0, 1)
+    scaled -= np.array(plain.mean, np.float32)
+    scaled /= np.array(plain.deviation, np.float32)
+    return scaled.transpose(2, 0, 1)
 
 
 def _positions(is_picture: NDArray[np.bool_], grids: Sequence[Sequence[int]], merge: int) -> NDArray[np.int64]:
