@@ -140,6 +140,7 @@ def _verify(
     stored: StoredProgram, candidates: Sequence[Candidate], metadata: Metadata, limits: Mapping[str, float], _: Path
 ) -> Comparison:
     from pipeline.runtime.program import read_tensors
+    from pipeline.verify.picture import picture_of
     from pipeline.verify.program import runner_of, verify_program
 
     program = stored.program
@@ -148,4 +149,5 @@ def _verify(
     runner = runner_of(program, specs, in_turn(candidates, metadata), metadata, tensors)
     samples = samples_in(stored.data, program.samples)
     record = verify_program(program, specs, runner.run, samples, metadata.ranges_of(program.inputs), limits)
-    return Comparison(candidates[0].level, record)
+    picture = picture_of(program, runner.run, samples)
+    return Comparison(candidates[0].level, {**record, "picture": picture} if picture else record)

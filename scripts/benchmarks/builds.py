@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 import convolutions
+import detection
 import first_answer
 import generation
 import gr00t_build
@@ -134,6 +135,7 @@ def main() -> None:
         "first-answer",
         "runner",
         "convolutions",
+        "detection",
         "chunks",
         "arithmetic",
         "int4",
@@ -174,6 +176,8 @@ def main() -> None:
                 results += convolutions.verdicts(Path(scratch, "convolutions"), log)
             if "int4" in wanted:
                 results += int4.verdicts(Path(scratch, "int4"), arguments, arguments.repeats, log)
+            if "detection" in wanted:
+                results += detection.verdicts(with_lerobot(), Path(scratch, "detection"), arguments.repeats, log)
             if "chunks" in wanted:
                 python = sys.executable if arguments.policy == "demo" else with_lerobot()
                 subprocess.run([python, HERE / "chunks.py", arguments.policy, scratch], stderr=log, check=True)

@@ -103,7 +103,7 @@ def test_a_file_that_is_cut_short_is_not_passed_over(tmp_path, document):
 
 def test_categories_go_by_name_or_else_by_id(tmp_path, document):
     assert {label for _, labels in truths(tmp_path, ()).values() for label in labels} == set(shapes.CATEGORY_IDS)
-    assert {label for _, labels in truths(tmp_path, ["cat", "navy, blue"]).values() for label in labels} == {1}
+    assert {label for _, labels in truths(tmp_path, ["cat", "crimson, red"]).values() for label in labels} == {1}
     with pytest.raises(InputError, match="none of the data's 3 categories"):
         truths(tmp_path, ["cat", "dog"])
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-LABELS = ["red", "light green", "blue"]
+LABELS = ["red", "light green", "<b>blue</b>"]
 #: By the place of a label. They are neither contiguous nor in order.
 CATEGORY_IDS = [17, 3, 40]
 EDGE = 16

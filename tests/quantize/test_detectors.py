@@ -13,6 +13,9 @@ from torch import nn
 from pipeline import load_bundle
 from pipeline.errors import InputError, VerificationError
 from pipeline.family.subject import Subject
+from pipeline.runner.report import Report
+from pipeline.runner.reports import page
+from pipeline.runtime.contents import open_bundle
 from tests.export.workbench import run_subject
 from tests.quantize import shapes
 from tests.quantize.models import manifest
@@ -60,6 +63,18 @@ def test_an_int8_detector_meets_its_budget_on_map_and_on_the_true_labels(folder)
     assert figures["share that is kept of the fp32 model's mAP on the true labels"]["min"] == 0.95
     assert quality["true_labels"]["reference"] > 0.6
     assert b"QuantizeLinear" in (folder / "out/onnx/model.onnx").read_bytes()
+
+
+def test_the_report_draws_both_sets_of_boxes_and_names_stay_text(folder):
+    contents = open_bundle(folder / "out/engines")
+    picture = contents.manifest.program.comparison["picture"]
+    assert len(picture["reference"]) == len(picture["bundle"]) > 0
+    picture["bundle"][0]["label"] = shapes.LABELS[2]
+    html = page.render(Report(True, manifest=contents.manifest, metadata=contents.metadata)).decode()
+    assert html.count('<path class="reference"') == html.count('<path class="bundle"') == len(picture["bundle"])
+    assert "On the true labels, its mAP is 0." in html
+    assert "&lt;b&gt;blue" in html
+    assert "<b>" not in html
 
 
 def test_a_detector_that_int8_ruins_ends_with_status_3(folder, model, tmp_path):

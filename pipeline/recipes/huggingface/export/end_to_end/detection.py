@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import BaseImageProcessor, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from pipeline.errors import InputError
 from pipeline.family.end_to_end import Postprocessing
 from pipeline.recipes.huggingface.export.end_to_end.processor_methods import method_of
 
@@ -22,10 +24,28 @@ def postprocessing(model: PreTrainedModel, processor: BaseImageProcessor) -> Pos
     """`boxes`, `scores` and `labels`, best first, and the `count` of each row, past which they hold zeros.
 
     Raises:
-        InputError: The processor has no such step.
+        InputError: The processor has no such step, or one that does more than choose and scale boxes.
     """
     select = method_of(processor, "post_process_object_detection", model)
+    if not _is_followed(select):
+        raise InputError(
+            f"the post_process_object_detection of {type(processor).__name__} cannot be put into fixed shapes.",
+            "Name a function of your own under `postprocess`.",
+        )
     return Postprocessing(functools.partial(_in_fixed_shapes, select), functools.partial(_by_the_library, select))
+
+
+def _is_followed(select: Select) -> bool:
+    """On made-up outputs with many objects. The model itself may find none in the photos that prove its program."""
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(2, 30, 5, generator=generator) - 3
+    output: Any = types.SimpleNamespace(logits=logits, pred_boxes=torch.rand(2, 30, 4, generator=generator))
+    image = torch.empty(2, 40, 70, 3)
+    try:
+        torch.testing.assert_close(_in_fixed_shapes(select, output, image), _by_the_library(select, output, image))
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
 
 
 class _Unfiltered(TorchFunctionMode):

@@ -1,0 +1,166 @@
+"""A detector's and a segmenter's steps give what their processors do, in shapes that depend on no value."""
+
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+
+from pipeline import load_bundle
+from pipeline.config import Config
+from pipeline.errors import InputError, VerificationError
+from pipeline.family.source import Source
+from pipeline.loading.photos import PHOTO
+from pipeline.recipes.huggingface.export.end_to_end import detection, segmentation
+from pipeline.recipes.huggingface.recipe import load, locate
+from tests.export.workbench import run_subject
+from tests.recipes.huggingface import families
+
+PHOTOS = torch.zeros(2, 37, 50, 3, dtype=torch.uint8)
+AXES = {"image_height": {"min": 16, "opt": 40, "max": 90}, "image_width": {"min": 16, "opt": 50, "max": 90}}
+SIZES = ((16, 23), (64, 48), (90, 77))
+
+
+def processor_of(name):
+    return getattr(hf, f"{name}ImageProcessor")()
+
+
+@pytest.mark.parametrize("name", ["Detr", "Yolos", "ConditionalDetr", "DeformableDetr", "RTDetr"])
+def test_each_detectors_own_step_is_followed(name):
+    torch.manual_seed(0)
+    output = types.SimpleNamespace(logits=torch.randn(2, 20, 7) * 2 - 3, pred_boxes=torch.rand(2, 20, 4))
+    output.logits[1] = -9
+    processor = processor_of(name)
+    steps = detection.postprocessing(None, processor)
+    answer = steps.run(output, PHOTOS)
+    found, _ = processor.post_process_object_detection(output, target_sizes=[(37, 50)] * 2)
+    assert answer["count"].tolist() == [len(found["scores"]), 0]
+    torch.testing.assert_close(answer["boxes"][0, 0], found["boxes"][found["scores"].argmax()])
+    torch.testing.assert_close(answer, steps.reference(output, PHOTOS))
+
+
+@pytest.mark.parametrize("name", ["Segformer", "MobileViT", "MobileNetV2", "Beit", "DPT", "Mask2Former"])
+def test_a_mask_that_is_made_in_parts_is_the_librarys(name, monkeypatch):
+    torch.manual_seed(0)
+    scores = torch.randn(2, 19, 6, 8)
+    output = types.SimpleNamespace(
+        logits=scores, masks_queries_logits=scores, class_queries_logits=torch.randn(2, 19, 12)
+    )
+    processor = processor_of(name)
+    expected = torch.stack(processor.post_process_semantic_segmentation(output, target_sizes=[(37, 50)] * 2))
+    steps = segmentation.postprocessing(None, processor)
+    monkeypatch.setattr(segmentation, "_MOST_SCORES", 0)
+    for step in (steps.run, steps.reference):
+        assert torch.equal(step(output, PHOTOS)["labels"].long(), expected)
+
+
+def test_a_processor_without_the_step_is_refused():
+    with pytest.raises(InputError, match=r"post_process_object_detection, which the checkpoint's ViT\w+ lacks"):
+        detection.postprocessing(torch.nn.Identity(), processor_of("ViT"))
+
+
+def test_a_step_that_does_more_than_scale_its_boxes_is_refused():
+    def on_a_square(outputs, target_sizes=None, **options):
+        squares = target_sizes and [(max(size), max(size)) for size in target_sizes]
+        return processor_of("Detr").post_process_object_detection(outputs, target_sizes=squares, **options)
+
+    with pytest.raises(InputError, match="cannot be put into fixed shapes"):
+        detection.postprocessing(None, types.SimpleNamespace(post_process_object_detection=on_a_square))
+
+
+def segformer():
+    sizes = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "patch_sizes": [7], "strides": [4]}
+    sizes |= {"num_encoder_blocks": 1, "num_attention_heads": [1], "mlp_ratios": [1], "decoder_hidden_size": 16}
+    model = hf.SegformerForSemanticSegmentation(hf.SegformerConfig(**sizes, num_labels=11, initializer_range=0.3))
+    return model, hf.SegformerImageProcessor(size={"height": 32, "width": 32})
+
+
+def yolos():
+    sizes = families.IMAGE | {"image_size": [32, 32], "num_detection_tokens": 12, "initializer_range": 0.3}
+    model = hf.YolosForObjectDetection(hf.YolosConfig(**sizes, id2label={0: "<b>cup</b>", 1: "a\nspoon"}))
+    model.class_labels_classifier.layers[-1].bias.data = torch.tensor([3.0, 3.0, -30.0])
+    return model, hf.YolosImageProcessor(size={"height": 32, "width": 32})
+
+
+def depth_anything():
+    backbone = hf.Dinov2Config(**families.IMAGE, out_indices=[1], reshape_hidden_states=False)
+    sizes = {"reassemble_hidden_size": 16, "reassemble_factors": [1], "neck_hidden_sizes": [8], "patch_size": 8}
+    config = hf.DepthAnythingConfig(
+        backbone_config=backbone, **sizes, fusion_hidden_size=8, head_hidden_size=8, initializer_range=0.3
+    )
+    return hf.DepthAnythingForDepthEstimation(config), hf.DPTImageProcessor(size={"height": 32, "width": 32})
+
+
+def built(folder, make, change=lambda steps: steps, **settings):
+    torch.manual_seed(0)
+    model, processor = make()
+    model.eval().save_pretrained(folder / "model")
+    processor.save_pretrained(folder / "model")
+    settings = {"end_to_end": True, "axes": AXES, "batch_size": 1, "model": {"path": str(folder / "model")}} | settings
+    engine = settings.pop("engine", False)
+    subject = load(locate(Source("huggingface", folder / "model", Config.model_validate(settings), folder)))
+    subject = dataclasses.replace(subject, postprocessing=change(subject.postprocessing))
+    run_subject(folder, subject, engine=engine, recipe="huggingface", **settings)
+    return model, processor
+
+
+def photos_in(folder, model, processor):
+    """Files of three sizes, each with its height and width and with the library's outputs."""
+    for width, height in SIZES:
+        photo = Image.open(PHOTO).resize((width, height))
+        photo.save(folder / "photo.png")
+        with torch.no_grad():
+            yield folder / "photo.png", [(height, width)], model(**processor(images=photo, return_tensors="pt"))
+
+
+def test_a_segmenter_gives_the_librarys_mask_and_draws_it(tmp_path):
+    model, processor = built(tmp_path, segformer)
+    with load_bundle(tmp_path / "out/engines") as bundle:
+        for path, sizes, outputs in photos_in(tmp_path, model, processor):
+            (expected,) = processor.post_process_semantic_segmentation(outputs, target_sizes=sizes)
+            answer = bundle.answer(image=path, picture=tmp_path / "mask.png")
+            np.testing.assert_array_equal(answer["mask"], expected)
+            assert answer["labels"][0]["label"] == f"LABEL_{expected.flatten().mode().values}"
+            assert len(answer["labels"]) > 2
+            assert Image.open(tmp_path / "mask.png").size == Image.open(path).size
+
+
+@pytest.mark.slow
+def test_a_detector_gives_the_librarys_boxes_under_its_own_names(tmp_path):
+    model, processor = built(tmp_path, yolos, batch_size=[1, 1, 2])
+    with load_bundle(tmp_path / "out/engines") as bundle:
+        for path, sizes, outputs in photos_in(tmp_path, model, processor):
+            (found,) = processor.post_process_object_detection(outputs, target_sizes=sizes)
+            order = found["scores"].argsort(descending=True)
+            rows = bundle.answer(image=path, picture=tmp_path / "boxes.jpg")["labels"]
+            assert len(rows) > 3
+            assert [row["label"] for row in rows] == [model.config.id2label[int(i)] for i in found["labels"][order]]
+            np.testing.assert_allclose([row["box"] for row in rows], found["boxes"][order], atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_depth_model_gives_the_librarys_depths(tmp_path):
+    model, processor = built(tmp_path, depth_anything)
+    with load_bundle(tmp_path / "out/engines") as bundle:
+        for path, sizes, outputs in photos_in(tmp_path, model, processor):
+            (found,) = processor.post_process_depth_estimation(outputs, target_sizes=sizes)
+            depths = bundle.run({"image": np.array(Image.open(path))[None]})["predicted_depth"]
+            np.testing.assert_allclose(depths[0], found["predicted_depth"], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_segmenter_builds_for_rtx_in_fp16(tmp_path):
+    built(tmp_path, segformer, engine=True, precision="fp16")
+    assert (tmp_path / "out/engines/program.after_model.plan").exists()
+
+
+@pytest.mark.slow
+def test_a_mask_that_is_one_pixel_aside_fails(tmp_path):
+    def shifted(steps):
+        return dataclasses.replace(steps, run=lambda *given: {"labels": steps.run(*given)["labels"].roll(1, 2)})
+
+    with pytest.raises(VerificationError, match="does not match PyTorch in 'labels'"):
+        built(tmp_path, segformer, shifted)
