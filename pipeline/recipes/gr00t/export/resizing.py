@@ -7,7 +7,7 @@ share of the pixels. Images are int32 here, as `[..., height, width, 3]`, since 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -48,12 +48,12 @@ def resize_by_area(images: Tensor, size: Size) -> Tensor:
 
 def resize_bilinear(images: Tensor, size: Size) -> Tensor:
     """As torchvision resizes uint8 on a CPU, with antialiasing."""
-    return _filtered(images, size, _triangle, 1)
+    return _antialiased(images, size, "bilinear")
 
 
 def resize_bicubic(images: Tensor, size: Size) -> Tensor:
     """As torchvision resizes uint8 on a CPU, with antialiasing."""
-    return _filtered(images, size, _cubic, 2)
+    return _antialiased(images, size, "bicubic")
 
 
 def _weighted(images: Tensor, dim: int, taps: Taps) -> Tensor:
@@ -127,45 +127,10 @@ def _neighbours(old: int, new: int) -> Taps:
     return taps
 
 
-def _filtered(images: Tensor, size: Size, kernel: Callable[[float], float], radius: int) -> Tensor:
-    """The weights are whole numbers, with as many bits as int16 has room for. Each pass rounds to uint8."""
-    for dim, new in ((_WIDTH, size[1]), (_HEIGHT, size[0])):
-        if images.shape[dim] == new:
-            continue
-        taps = _under_kernel(images.shape[dim], new, kernel, radius)
-        greatest = max(weight for pixel in taps for _, weight in pixel)
-        unit = 1
-        while unit < 1 << 22 and int(0.5 + greatest * 2 * unit) < 1 << 15:
-            unit *= 2
-        whole = [
-            [(place, int(weight * unit + math.copysign(0.5, weight))) for place, weight in pixel] for pixel in taps
-        ]
-        images = _divided((_weighted(images, dim, whole) + unit // 2).clamp(0, 255 * unit), unit)
-    return images
-
-
-def _under_kernel(old: int, new: int, kernel: Callable[[float], float], radius: int) -> Taps:
-    scale = old / new
-    stretch = max(scale, 1)
-    taps = []
-    for index in range(new):
-        centre = scale * (index + 0.5)
-        first = max(int(centre - radius * stretch + 0.5), 0)
-        end = min(int(centre + radius * stretch + 0.5), old)
-        weights = {place: kernel(abs(place - centre + 0.5) * (1 / stretch)) for place in range(first, end)}
-        total = sum(weights.values())
-        taps.append([(place, weight / total) for place, weight in weights.items()])
-    return taps
-
-
-def _triangle(distance: float) -> float:
-    return max(1 - distance, 0)
-
-
-def _cubic(distance: float) -> float:
-    """Keys' kernel, with a = -0.5."""
-    if distance < 1:
-        return (1.5 * distance - 2.5) * distance * distance + 1
-    if distance < 2:
-        return ((-0.5 * distance + 2.5) * distance - 4) * distance + 2
-    return 0
+def _antialiased(images: Tensor, size: Size, mode: str) -> Tensor:
+    """`export/resizing/` has the graph of this operator."""
+    if size_of(images) == size:
+        return images
+    levels = images.reshape(-1, *images.shape[_HEIGHT:]).to(torch.uint8).movedim(-1, 1)
+    resized = torch.nn.functional.interpolate(levels, size, mode=mode, antialias=True)
+    return resized.movedim(1, -1).int().reshape(*images.shape[:_HEIGHT], *size, 3)
