@@ -19,6 +19,10 @@ _BLOCK = 1 << 18
 _SPREAD = 4.0
 #: But at no less than this share of the typical size, since a zero may be the difference of two large values.
 _LEAST_SCALE = 1e-4
+#: Near ties tip single pixels of a mask. In a small one, any of them would be a large share.
+_TIED_PIXELS = 4
+#: A class of a mask counts as this share of the photo larger than it is, since a speck may be all near ties.
+_SPECK = 0.01
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,26 @@ def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0, *,
     norm = max(math.sqrt(theirs), floor * math.sqrt(expected.size), 1e-30)
     cosine = dot / math.sqrt(ours * theirs) if ours * theirs > 0 else float(gap == 0)
     return Errors(math.sqrt(gap) / norm, worst, min(cosine, 1.0))
+
+
+def measure_mask(actual: NDArray[Any], expected: NDArray[Any]) -> Errors:
+    """Compare the classes of a photo's pixels: the share that differs, and that which the worst class loses or gains.
+
+    So a small object cannot go missing among many pixels that are right.
+    """
+    if actual.shape != expected.shape:
+        return Errors(math.inf, math.inf, 0.0)
+    differs = actual != expected
+    share = float(np.count_nonzero(differs) - _TIED_PIXELS) / expected.size
+    if share <= 0:
+        return Errors()
+    classes, sizes = np.unique(expected, return_counts=True)
+    size_of = dict(zip(classes.tolist(), sizes.tolist(), strict=True))
+    worst = 0.0
+    for side in (expected, actual):
+        for label, changed in zip(*np.unique(side[differs], return_counts=True), strict=True):
+            worst = max(worst, (changed - _TIED_PIXELS) / (size_of.get(label, 0) + _SPECK * expected.size))
+    return Errors(share, min(float(worst), 1.0), 1.0 - share)
 
 
 def _below_masks(values: NDArray[Any]) -> NDArray[np.bool_] | None:

@@ -27,7 +27,7 @@ from pipeline.export.ranking.components import ranked
 from pipeline.export.ranking.decisions import Watch
 from pipeline.export.summary import whole_samples_file
 from pipeline.family.recording import Recorded
-from pipeline.measures.matching import match
+from pipeline.measures.matching import errors_in, match
 from pipeline.pace import counted
 from pipeline.store.rankings import with_fewer_columns
 from pipeline.store.samples import Arrays, Sample, Subset, read_samples, write_samples
@@ -373,10 +373,7 @@ def errors_of(
 ) -> dict[str, Errors]:
     names = sorted(outputs.keys() & sample.outputs.keys())
     matched = match(outputs, sample)
-    return {
-        name: compare.measure(matched.actual[name], matched.expected[name], floors[name], strict=strict)
-        for name in names
-    }
+    return {name: errors_in(matched, name, sample, floors[name], strict=strict) for name in names}
 
 
 def with_own_errors(sample: Sample, *found: Mapping[str, Errors]) -> Sample:

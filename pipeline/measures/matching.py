@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline import compare
 from pipeline.backends.arrays import Array
 from pipeline.measures.rows import (
     count_of,
@@ -58,6 +59,13 @@ class Matched:
     tallies: Sequence[Tally]
     #: The ranked outputs whose shapes or lengths no near tie explains. They are left as they are.
     unexplained: Sequence[str]
+
+
+def errors_in(matched: Matched, name: str, sample: Sample, floor: float, *, strict: bool) -> compare.Errors:
+    """Measure one output of a result that was matched with `sample`. The rest is as for `compare.measure`."""
+    if name in sample.masks:
+        return compare.measure_mask(matched.actual[name], matched.expected[name])
+    return compare.measure(matched.actual[name], matched.expected[name], floor, strict=strict)
 
 
 def match(outputs: Arrays, sample: Sample) -> Matched:

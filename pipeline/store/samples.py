@@ -44,6 +44,17 @@ class Sample:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: value.shape for name, value in self.inputs.items()}
 
+    @property
+    def masks(self) -> list[str]:
+        """The outputs that have an integer for each pixel of an input that is a batch of photos."""
+        photos = [value.shape[:3] for value in self.inputs.values() if value.dtype == np.uint8 and value.ndim == 4]
+        names = []
+        for name, value in self.outputs.items():
+            shape = self.subsets[name].shape if name in self.subsets else value.shape
+            if value.dtype.kind in "biu" and tuple(shape) in photos:
+                names.append(name)
+        return names
+
     def subsets_of(self, outputs: Arrays) -> dict[str, NDArray[Any]]:
         """The elements that `self.outputs` has. An output that is plainly wrong elsewhere keeps none, and so fails."""
         kept = dict(outputs)

@@ -13,7 +13,7 @@ from pipeline.backends.arrays import Array
 from pipeline.compare import Errors, Limits
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import VerificationError
-from pipeline.measures.matching import Tally, match
+from pipeline.measures.matching import Tally, errors_in, match
 from pipeline.store.samples import Sample
 
 
@@ -44,7 +44,8 @@ class Gate:
     def measure_against(self, sizes: Mapping[str, int], actual: Mapping[str, Array], sample: Sample) -> Measured:
         """As `measure`, on the elements that a sample keeps, and with the rows that its near ties allow."""
         matched = match(actual, sample)
-        errors = self.measure(sizes, matched.actual, matched.expected).errors
+        strict = self.precision == "fp32"
+        errors = {name: errors_in(matched, name, sample, self.floors[name], strict=strict) for name in matched.expected}
         return Measured(sizes, errors, matched.tallies, matched.unexplained)
 
     def fault(self, calls: Sequence[Measured]) -> str | None:
