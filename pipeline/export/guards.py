@@ -12,7 +12,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -36,7 +36,10 @@ _MOST_PROBES_OF_USERS = 64
 #: Python makes these give a plain number. Beside each is what keeps a size dynamic.
 _CONVERSIONS = {"int": "math.floor(...)", "float": "torch.sym_float(...)", "len": ".shape[0]"}
 
+T = TypeVar("T")
 Point = tuple[int, ...]
+#: As `short_cuts.OtherSides.sizes_to_compare`.
+OtherSide = Callable[[ExportedProgram, Sequence[Sizes]], list[Sizes] | None]
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,17 @@ class Domain:
         return (first in self.derived or second in self.derived) and not seen.issuperset(corners)
 
 
-def check_guards(name: str, program: ExportedProgram, inputs: Sequence[TensorSpec], domain: Domain) -> list[Probe]:
-    """Refuse a graph that does not hold over the domain. Return the sizes that must be compared to be sure."""
+def check_guards(
+    name: str,
+    program: ExportedProgram,
+    inputs: Sequence[TensorSpec],
+    domain: Domain,
+    other_side: OtherSide | None = None,
+) -> list[Probe]:
+    """Refuse a graph that does not hold over the domain. Return the sizes that must be compared to be sure.
+
+    With `other_side`, a branch that is taken where two sizes are equal may be one that only skips idle work.
+    """
     values = input_values(program)
     if not domain.ranges:
         return []
@@ -122,17 +134,41 @@ def check_guards(name: str, program: ExportedProgram, inputs: Sequence[TensorSpe
         # Torch and libraries take short cuts where a dimension is 1, and torch where two strides happen to be equal.
         harmless = not branch and (len(failing) <= _MOST_PROBES or isinstance(expression, sympy.Ne))
         if not harmless and not all(guard.is_degenerate(point, dimensions) for point in failing):
-            raise _refusal(name, guard, failing, branch, domain)
+            sizes = None
+            if branch and other_side and isinstance(expression, sympy.Ne):
+                sizes = other_side(program, [dict(zip(guard.axes, point, strict=True)) for point in failing])
+            if not (branch and sizes):
+                raise _refusal(name, guard, failing, branch, domain)
+            probes += [Probe(compared, format_frame(branch), not is_installed(branch.filename)) for compared in sizes]
         if branch and len(domain.groups(guard.axes)) < len(guard.axes):
             # The engine accepts tied axes in any combination. One that PyTorch refuses too is no fault.
             failing = [point for point in guard.points(untied=True) if not guard.holds(*point)]
         if not failing:
             continue
         line, users_code = (format_frame(branch), not is_installed(branch.filename)) if branch else ("", False)
-        points = _spread(failing, _MOST_PROBES_OF_USERS if users_code else _MOST_PROBES)
+        points = spread(failing, _MOST_PROBES_OF_USERS if users_code else _MOST_PROBES)
         probes += [Probe(dict(zip(guard.axes, point, strict=True)), line, users_code) for point in points]
     probes.sort(key=lambda probe: (not probe.users_code, not probe.line))
     return [probe for index, probe in enumerate(probes) if all(probe.sizes != other.sizes for other in probes[:index])]
+
+
+def path_of(
+    program: ExportedProgram, inputs: Sequence[TensorSpec], domain: Domain
+) -> tuple[set[str], Callable[[Sizes], bool]]:
+    """The axes that steered a trace through the model's code, and a test of whether other sizes go the same way."""
+    symbols = axes_of_symbols(program, inputs)
+    conditions = []
+    for expression, frame in _guards(input_values(program)[0].fake_mode.shape_env):
+        is_branch = frame is not None and not is_framework(frame.filename)
+        # Once the tracer has fixed a size, it notes no further branch on that.
+        is_fixed = frame is None and isinstance(expression, sympy.Eq)
+        if (is_branch or is_fixed) and expression.free_symbols <= set(symbols):
+            conditions.append(_Condition(expression, symbols, domain))
+
+    def is_on_path(sizes: Sizes) -> bool:
+        return all(condition.holds(*map(sizes.__getitem__, condition.axes)) for condition in conditions)
+
+    return {axis for condition in conditions for axis in condition.axes}, is_on_path
 
 
 def input_values(program: ExportedProgram) -> list[Any]:
@@ -228,7 +264,8 @@ def _dimensions(program: ExportedProgram) -> set[sympy.Expr]:
     return {size.node.expr for size in sizes if not isinstance(size, int) and size.node.expr.free_symbols}
 
 
-def _spread(points: Sequence[Point], most: int) -> list[Point]:
+def spread(points: Sequence[T], most: int) -> list[T]:
+    """At most so many of the points, evenly from the first to the last."""
     if len(points) <= most:
         return list(points)
     return [points[index * (len(points) - 1) // (most - 1)] for index in range(most)]

@@ -40,7 +40,7 @@ def sample_at(
         inputs = call.inputs
         outputs = call.outputs
     else:
-        inputs = _resized(spec, example, sizes)
+        inputs = resized(spec, example.inputs, sizes)
         try:
             outputs = precision.recompute(subject.parts[spec.name].module, spec, inputs)
         except (RuntimeError, ValueError, IndexError, AssertionError):
@@ -58,10 +58,11 @@ def refusal(spec: ComponentSpec, probe: Probe, fault: str) -> StageError:
     )
 
 
-def _resized(spec: ComponentSpec, sample: Sample, sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
+def resized(spec: ComponentSpec, given: Mapping[str, arrays.Tensor], sizes: Sizes) -> dict[str, torch.Tensor]:
+    """A component's inputs, cut or repeated along some axes to these sizes."""
     inputs = {}
     for tensor in spec.inputs:
-        value = arrays.to_tensor(sample.inputs[tensor.name])
+        value = arrays.to_tensor(given[tensor.name])
         for index, axis in enumerate(tensor.shape):
             if isinstance(axis, str) and axis in sizes:
                 value = value.index_select(index, torch.arange(sizes[axis]) % value.shape[index])

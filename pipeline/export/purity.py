@@ -15,6 +15,7 @@ from torch import nn
 from pipeline import torch_private
 from pipeline.errors import StageError, listing
 from pipeline.export.reference import replay
+from pipeline.export.scratch import are_scratch
 from pipeline.family.recording import Recorded, Tensors
 from pipeline.wiring.calls import patched
 
@@ -37,6 +38,9 @@ def assert_pure(name: str, module: nn.Module, calls: Sequence[Recorded]) -> None
     changed = [key for key, value in after.items() if not _equal(value, state.get(key))]
     drawn = [kind for kind, value in _generators(module).items() if value != generators.get(kind)]
     tensors = [key for key in changed if key in dict(module.named_buffers()) | dict(module.named_parameters())]
+    if tensors and are_scratch(module, tensors, calls):
+        changed = [key for key in changed if key not in tensors]
+        tensors = []
     smallest = min(calls, key=lambda call: sum(tensor.numel() for tensor in call.inputs.values()))
     if repeats and set(drawn) - {"torch"}:
         repeats = all(_repeats(module, smallest) for _ in range(_REPLAYS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 
@@ -32,8 +33,9 @@ from pipeline.export import (
 )
 from pipeline.export.conversions import with_dynamic_int
 from pipeline.export.frames import blame
-from pipeline.export.guards import Domain, check_guards, input_values
+from pipeline.export.guards import Domain, OtherSide, check_guards, input_values
 from pipeline.export.layout import Layout
+from pipeline.export.short_cuts import OtherSides
 from pipeline.family.recording import Tensors
 
 
@@ -56,7 +58,9 @@ class _Flat(nn.Module):
 
 def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> tuple[onnx.ModelProto, Layout]:
     with precision.narrowed(module, spec):
-        program = trace_over(_Flat(module, spec), spec, example, domain)
+        flat = _Flat(module, spec)
+        other_side = OtherSides(functools.partial(_export, flat, spec, domain), spec, example, domain).sizes_to_compare
+        program = trace_over(flat, spec, example, domain, other_side)
         outputs = _outputs(program, spec)
         finite.assert_constants_are_numbers(program)
         with explained(spec), tracer_settings():
@@ -64,7 +68,7 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
             checks = input_checks.add_checks(checked, spec)
             graph = to_onnx.translate(checked)
         # Decomposing operators can add guards.
-        probes = check_guards(spec.name, program, spec.inputs, domain)
+        probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
         probes += branches.probes_of_branches(program, spec.inputs, domain)
         with explained(spec):
             size_arithmetic.make_exact(spec, program, graph, domain)
@@ -77,8 +81,25 @@ def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Doma
         return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines, checks, named_depths)
 
 
-def trace_over(flat: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> torch.export.ExportedProgram:
+def trace_over(
+    flat: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain, other_side: OtherSide | None = None
+) -> torch.export.ExportedProgram:
     """A trace that holds over the domain, of a module that takes the inputs of `spec` in their order."""
+    export = functools.partial(_export, flat, spec, domain, example)
+    program = export()
+    try:
+        check_guards(spec.name, program, spec.inputs, domain, other_side)
+    except StageError as refusal:
+        if "int(" not in str(refusal):
+            raise
+        # Watching for `int` hides the line of a guard that it sets, so one that stays is reported from the first trace.
+        if (retraced := with_dynamic_int(export)) is None:
+            raise
+        check_guards(spec.name, program := retraced, spec.inputs, domain, other_side)
+    return program
+
+
+def _export(flat: nn.Module, spec: ComponentSpec, domain: Domain, example: Tensors) -> torch.export.ExportedProgram:
     tensors = tuple(arrays.cast(example[tensor.name], tensor.dtype).clone() for tensor in spec.inputs)
     # AUTO lets the tracer assume what it likes. What it assumed is then read from its guards, and judged.
     dynamic = tuple(
@@ -89,22 +110,8 @@ def trace_over(flat: nn.Module, spec: ComponentSpec, example: Tensors, domain: D
         }
         for tensor in spec.inputs
     )
-
-    def export() -> torch.export.ExportedProgram:
-        with explained(spec), tracer_settings(), torch_private.every_line_of_the_model(), caught_errors.raised_again():
-            return torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
-
-    program = export()
-    try:
-        check_guards(spec.name, program, spec.inputs, domain)
-    except StageError as refusal:
-        if "int(" not in str(refusal):
-            raise
-        # Watching for `int` hides the line of a guard that it sets, so one that stays is reported from the first trace.
-        if (retraced := with_dynamic_int(export)) is None:
-            raise
-        check_guards(spec.name, program := retraced, spec.inputs, domain)
-    return program
+    with explained(spec), tracer_settings(), torch_private.every_line_of_the_model(), caught_errors.raised_again():
+        return torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
 
 
 def untraced(module: nn.Module, spec: ComponentSpec, graph: ir.Model) -> tuple[onnx.ModelProto, Layout]:
