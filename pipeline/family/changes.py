@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.contract.bundle import Contents
 from pipeline.contract.files import Span
 from pipeline.contract.metadata import Metadata
+from pipeline.errors import listing
 
 _MOST_LETTERS = 160
+_MOST_LABELS = 6
 
 
 class Finding(NamedTuple):
@@ -85,6 +87,22 @@ def compare_settings(
         else:
             unstated = "not stated"
             yield from differ(kind, f"{owner}'s {key}", old.get(key, unstated), new.get(key, unstated))
+
+
+def compare_labels(old: Sequence[str], new: Sequence[str]) -> Iterator[Finding]:
+    """Compare the names of a model's classes, in the order of their numbers."""
+    shared = min(len(old), len(new))
+    changed = [index for index in range(shared) if old[index] != new[index]]
+    removed = [label for label in old if label not in new]
+    added = [label for label in new if label not in old]
+    if changed:
+        named = (f"class {index} {quoted(old[index])} -> {quoted(new[index])}" for index in changed)
+        verb = "trade places" if sorted(old) == sorted(new) else "changed"
+        yield Finding("labels", f"labels {verb}: {listing(named, _MOST_LABELS)}", True)
+    if len(new) < len(old):
+        yield Finding("labels", f"labels were removed: {listing(map(quoted, removed), _MOST_LABELS)}", True)
+    if len(new) > len(old):
+        yield Finding("labels", f"labels were added: {listing(map(quoted, added), _MOST_LABELS)}", True)
 
 
 def _same(old: object, new: object) -> bool:

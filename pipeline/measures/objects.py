@@ -46,9 +46,10 @@ def by_photo(outputs: Mapping[str, Array], photo_count: int) -> list[dict[str, A
     """
     if len(outputs) in (3, 4) and list(outputs) == [f"output_{place}" for place in range(len(outputs))]:
         outputs = dict(zip((*NAMES, COUNT), outputs.values(), strict=False))
-    prefixes = [name.removesuffix("boxes") for name in outputs if name.rpartition(".")[2] == "boxes"]
-    groups = [_below(prefix, outputs) for prefix in prefixes]
-    groups = [group for group in groups if holds_detections(group)]
+    candidates = [name.removesuffix("boxes") for name in outputs if name.rpartition(".")[2] == "boxes"]
+    prefixes = tuple(prefix for prefix in candidates if holds_detections(_below(prefix, outputs)))
+    others = {name: values for name, values in outputs.items() if not name.startswith(prefixes)}
+    groups = [others | _below(prefix, outputs) for prefix in prefixes]
     if len(groups) == 1 and groups[0]["scores"].shape[:-1] == (photo_count,):
         groups = [_row_of(groups[0], row, photo_count) for row in range(photo_count)]
     if len(groups) != photo_count or any(group["scores"].ndim != 1 for group in groups):

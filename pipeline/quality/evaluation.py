@@ -84,12 +84,10 @@ class EvaluatedModel:
         with torch.no_grad():
             outputs = precision.stored(structure.flatten_result(steps.reference(result, photos))[0])
         mask = mask_name(outputs)
-        if mask:
-            return [{"labels": labels} for labels in outputs[mask]]
-        found = by_photo(outputs, len(batch.examples))
-        if found is None:
+        if not (mask or by_photo(outputs, len(batch.examples))):
             self._other_answers.update(outputs)
-        return found
+            return None
+        return list(_rows({"labels": outputs[mask]} if mask and len(outputs) == 1 else outputs, batch))
 
     def on_device(self, batch: Batch) -> dict[str, Any]:
         device = reference.device_of(self.subject.model)

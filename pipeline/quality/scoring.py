@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import SupportsFloat
 
+from pipeline import log
 from pipeline.config.schema import QualityConfig
 from pipeline.data.batches import Batch
 from pipeline.errors import InputError
@@ -127,6 +128,8 @@ class Evaluator:
         if on_true_labels:
             _assert_finds_some(on_true_labels)
             figures.append(on_true_labels.figure(self._settings.min))
+        elif batches[0].truths:
+            log.once("true labels", "the model gives no boxes and no mask, so the data's annotations are not used")
         unjudged = comparison.unjudged(self._settings.min)
         return Score(figures, comparison.outputs, examples, unjudged, comparison.dimension_errors(), on_true_labels)
 

@@ -214,6 +214,8 @@ class Bundle(Mapping[str, LoadedComponent]):
             InputError: The model does not take these arguments, or the bundle carries no processor for them.
             BundleError: A file has changed since the bundle was loaded.
         """
+        if not isinstance(image, os.PathLike | Sequence | None):
+            raise InputError(f"image is a {type(image).__name__}, not a file.", "Give its path, or call bundle.run.")
         images = [Path(image)] if isinstance(image, str | os.PathLike) else [Path(path) for path in image or ()]
         if len(images) > 1 and IMAGE_LEN not in self._contents.metadata.axes:
             raise InputError(f"this model takes at most one image, not {len(images)}.", "Ask once for each.")

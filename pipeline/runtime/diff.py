@@ -15,7 +15,7 @@ from pipeline.contract.metadata import RESERVED_KEYS, key_of_axis
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.program import NoProgram, Program
 from pipeline.contract.tensors import TensorSpec, format_shape
-from pipeline.family.changes import Finding, differ
+from pipeline.family.changes import Finding, compare_labels, differ
 from pipeline.family.protocol import RuntimeHalf
 from pipeline.runtime.meaning import compare_carried, compare_valid_values
 
@@ -163,6 +163,9 @@ def _program(old: Contents, new: Contents) -> Iterator[Finding]:
     needed = tuple(tensor for tensor in after.inputs if tensor.name not in unneeded)
     for finding in _interface(_by_name(before), _by_name(replace(after, inputs=needed)), old, new):
         yield finding._replace(kind="program")
+    # Where a bundle carries its model's config, its family compares the labels.
+    if before.labels and not old.metadata.model_files:
+        yield from compare_labels(before.labels, after.labels)
     for name in sorted((before.optional_inputs - after.optional_inputs) & {tensor.name for tensor in needed}):
         yield Finding("program", f"the input {name} must now be given", True)
     if _computation(before, old) != _computation(after, new):

@@ -102,6 +102,7 @@ def test_detections_are_recognized_in_each_form():
     for outputs in forms:
         np.testing.assert_equal(by_photo(outputs, 1), [found])
     assert len(Detections.from_outputs(by_photo(batched | {"count": np.array([3])}, 1)[0]).scores) == 3
+    assert "depth" in by_photo(forms[2] | {"depth": np.zeros(3)}, 1)[0]
     assert by_photo(found | {"labels": found["scores"]}, 1) is None
 
 

@@ -1,5 +1,6 @@
 """A detector's budget is on mAP, and its bundle answers a photo."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pipeline.family.subject import Subject
 from pipeline.runner.report import Report
 from pipeline.runner.reports import page
 from pipeline.runtime.contents import open_bundle
+from pipeline.runtime.diff import compare_bundles
 from tests.export.workbench import run_subject
 from tests.quantize import shapes
 from tests.quantize.models import manifest
@@ -75,6 +77,13 @@ def test_the_report_draws_both_sets_of_boxes_and_names_stay_text(folder):
     assert "On the true labels, its mAP is 0." in html
     assert "&lt;b&gt;blue" in html
     assert "<b>" not in html
+
+
+def test_diff_breaks_where_labels_trade_places(folder):
+    old = open_bundle(folder / "out/engines")
+    program = old.metadata["program"] | {"labels": shapes.LABELS[::-1]}
+    new = dataclasses.replace(old, metadata=old.metadata.updated(program=program))
+    assert [(change.kind, change.breaking) for change in compare_bundles(old, new)] == [("labels", True)]
 
 
 def test_a_detector_that_int8_ruins_ends_with_status_3(folder, model, tmp_path):

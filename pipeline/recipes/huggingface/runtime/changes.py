@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.contract.tensors import TensorSpec
-from pipeline.errors import listing
-from pipeline.family.changes import CarriedFiles, Finding, compare_settings, differ, quoted
+from pipeline.family.changes import CarriedFiles, Finding, compare_labels, compare_settings, differ, quoted
 from pipeline.recipes.huggingface.runtime.model_config import ModelConfig, read_config
 from pipeline.recipes.huggingface.runtime.processor_changes import compare_processors
 from pipeline.recipes.huggingface.runtime.tokenizer_changes import compare_tokenizers
 from pipeline.runtime.model_files import most_tokens
 
-_MOST_NAMED = 6
 #: The heads that answer in tokens. Their config may still hold the labels of an earlier head.
 _TOKEN_HEADS = ("MaskedLM", "CausalLM", "LMHeadModel", "ConditionalGeneration", "CTC")
 #: What a caller who generates puts before a text or stops at, and what decides the language of the answer.
@@ -32,7 +30,7 @@ _TABLES = {"input_ids": "vocab_size", "token_type_ids": "type_vocab_size"}
 def compare_meaning(old: CarriedFiles, new: CarriedFiles) -> Iterator[Finding]:
     """Compare the labels, the tokenizers, the processors and the limits on a text."""
     if _has_labels(old) and _has_labels(new):
-        yield from _compare_labels(_config(old).labels, _config(new).labels)
+        yield from compare_labels(_config(old).labels, _config(new).labels)
         yield from differ("labels", "the scores' activation", _activation(old), _activation(new), True)
     if _has_tokenizer(old):
         yield from compare_tokenizers(old, new)
@@ -68,21 +66,6 @@ def _has_tokenizer(files: CarriedFiles) -> bool:
     """A file named vocab.txt beside a model of images is no tokenizer."""
     takes_tokens = any(name.endswith("input_ids") for name in inputs_of(files))
     return takes_tokens or "tokenizer_config.json" in files or _config(files).architecture.endswith(_TOKEN_HEADS)
-
-
-def _compare_labels(old: Sequence[str], new: Sequence[str]) -> Iterator[Finding]:
-    shared = min(len(old), len(new))
-    changed = [index for index in range(shared) if old[index] != new[index]]
-    removed = [label for label in old if label not in new]
-    added = [label for label in new if label not in old]
-    if changed:
-        named = (f"class {index} {quoted(old[index])} -> {quoted(new[index])}" for index in changed)
-        verb = "trade places" if sorted(old) == sorted(new) else "changed"
-        yield Finding("labels", f"labels {verb}: {listing(named, _MOST_NAMED)}", True)
-    if len(new) < len(old):
-        yield Finding("labels", f"labels were removed: {listing(map(quoted, removed), _MOST_NAMED)}", True)
-    if len(new) > len(old):
-        yield Finding("labels", f"labels were added: {listing(map(quoted, added), _MOST_NAMED)}", True)
 
 
 def _special_ids(files: CarriedFiles) -> dict[str, object]:
