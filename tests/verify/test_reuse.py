@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,8 +11,9 @@ from pipeline.compare import Errors
 from pipeline.contract.files import Span
 from pipeline.errors import VerificationError
 from pipeline.export import sampling
-from pipeline.store.samples import read_samples
+from pipeline.store.samples import Sample, read_samples
 from pipeline.verify.gate import Measured, make_gate, widened
+from pipeline.verify.whole import verify_whole
 from tests.export.workbench import Formula, run_module
 
 #: The lengths at which a model with the workbench's axis is sampled.
@@ -106,3 +108,39 @@ def test_a_fault_in_the_one_call_that_differs_from_those_that_repeat_is_caught(t
     model = Formula(lambda model, x, y: model.mix(x) + model.fixed(y)[:, None], fixed=WrongForOnes())
     with pytest.raises(VerificationError, match="fixed does not match PyTorch"):
         run_module(tmp_path, model, sample, components=["mix", "fixed"], engine=False)
+
+
+def test_a_result_is_not_taken_for_another_because_their_inputs_are_the_same():
+    inputs = {"x": np.ones(3, np.float32)}
+    first, changed, again = (Sample(inputs, {"y": np.full(3, value, np.float32)}) for value in (1, 2, 1))
+    assert [sample.outputs["y"][0] for sample in sampling._distinct([first, changed, again])] == [1, 2]
+
+
+@pytest.mark.parametrize("length", [1, 24])
+def test_faint_wrong_wiring_at_one_end_is_not_taken_for_rounding(tmp_path, length):
+    """The caller reads what the component changed in place, which no engine would do."""
+
+    class Nudges(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(1.002 if x.shape[1] == length else 1.0))
+
+    model = Formula(lambda model, x: model.first(x) + x, first=Nudges(6, 6))
+    with pytest.raises(VerificationError, match=f"the whole model divided into components.* at length={length}:"):
+        run_module(tmp_path, model, components=["first"], engine=False, precision="bf16")
+
+
+@pytest.mark.parametrize("length", [1, 24])
+def test_an_engine_that_is_wrong_at_one_end_fails_the_whole_model(tmp_path, length):
+    exported = run_module(tmp_path, Formula(lambda model, x: model.mix(x).tanh()), components=["mix"], engine=False)
+
+    def compare(factor):
+        def run(inputs):
+            output = exported.runs["mix"](inputs)["output"]
+            return {"output": output * (factor if output.shape[1] == length else 1)}
+
+        plan = [{"length": size} for size in LENGTHS]
+        verify_whole(exported.subject, exported.metadata, exported.specs, {"mix": run}, plan, 0)
+
+    compare(1)
+    with pytest.raises(VerificationError, match=f"components attached.* at length={length}:"):
+        compare(1.001)

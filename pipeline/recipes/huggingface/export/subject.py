@@ -20,7 +20,6 @@ from pipeline.family.source import Source
 from pipeline.family.subject import Axis, Part, Subject
 from pipeline.loading import user_functions, user_steps
 from pipeline.recipes.huggingface.export.data_encoding import encoder
-from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out, sees_through_tokens
 from pipeline.recipes.huggingface.export.plain_processors import plain_processor_files
 from pipeline.recipes.huggingface.export.pretrained import load_pretrained
@@ -94,6 +93,9 @@ def _subject(source: Source) -> Subject:
     whole = Subject(model.eval(), sample, axes, files=files, readings=readings, unread_weights=missing)
     whole = dataclasses.replace(whole, labels=tasks.labels_of(model.config))
     if source.config.end_to_end:
+        # These import the exporter and the image processors, which no other model should wait for.
+        from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
+
         whole = with_own_steps(whole, _processor(model, source, "AutoImageProcessor"), source.config)
     subject = _divided(whole, source)
     return dataclasses.replace(
