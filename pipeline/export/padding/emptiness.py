@@ -1,0 +1,97 @@
+"""Tracing code that asks how many rows were found: `if boxes.numel() == 0`, and `len(boxes)`.
+
+The trace takes the side for "some". Verification then shows that this side gives the other's answer for none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import sympy
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from pipeline import patches
+from pipeline.export.frames import format_frame, is_framework
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One that was taken as if something had been found."""
+
+    line: str
+    #: The tracer's node of its condition.
+    condition: Any
+    #: What the tracer raised. It stands if the number turns out to count no selection's rows.
+    error: Exception
+
+
+def answer_for_some(condition: sympy.Basic) -> bool | None:
+    """A condition's value, if that is the same for any number of rows but none."""
+    if not isinstance(condition, sympy.core.relational.Relational):
+        return None
+    total, limit = condition.args if condition.rhs.is_Integer else condition.args[::-1]
+    kinds = {type(part).__name__ for part in sympy.preorder_traversal(total) if part.args}
+    grows = kinds <= {"Add", "Mul", "Min"} and all(number > 0 for number in total.atoms(sympy.Number))
+    if not (grows and limit in (0, 1)):
+        return None
+    none, one, many = (bool(condition.xreplace({total: sympy.Integer(size)})) for size in (0, 1, 2))
+    return one if none != one == many else None
+
+
+@contextlib.contextmanager
+def assuming_some() -> Iterator[list[Branch]]:
+    """Within the block, the tracer takes such branches, and learns nothing from them. Gives those that it took."""
+    branches: list[Branch] = []
+
+    def answering(original: Callable[..., bool]) -> Callable[..., bool]:
+        def guard_bool(condition: Any, *place: object) -> bool:
+            try:
+                return original(condition, *place)
+            except GuardOnDataDependentSymNode as error:
+                answer = answer_for_some(condition.expr)
+                ranges = [condition.shape_env.var_to_range[symbol] for symbol in condition.expr.free_symbols]
+                if answer is None or any(known.lower < 0 for known in ranges):
+                    raise
+                frames = [frame for frame in traceback.extract_stack() if not is_framework(frame.filename)]
+                branches.append(Branch(format_frame(frames[-1]) if frames else "", condition, error))
+                return answer
+
+        return guard_bool
+
+    with patches.applied(patches.BRANCH_ON_A_SIZE, answering):
+        yield branches
+
+
+def with_dynamic_len(export: Callable[[], T]) -> T:
+    """Trace again for each module that calls `len` on selected rows. Python makes its own give a plain number."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                return export()
+            except GuardOnDataDependentSymNode as error:
+                scope = _scope_calling_len(error)
+                if scope is None or "len" in scope:
+                    raise
+                scope["len"] = _len
+                stack.callback(scope.pop, "len")
+
+
+def _scope_calling_len(error: BaseException) -> dict[str, object] | None:
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if not is_framework(file):
+            line = traceback.FrameSummary(file, number, "").line or ""
+            return frame.f_globals if re.search(r"(?<![\w.])len\(", line) else None
+    return None
+
+
+def _len(value: Sized) -> int:
+    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)

@@ -1,0 +1,147 @@
+"""Making a graph and PyTorch select the same rows, whatever their masks say. The samples may never select none, or any."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx import helper
+from onnxscript import opset18 as op
+from onnxscript.onnx_types import TensorType
+from torch import Tensor
+
+from pipeline.export import torch_private
+from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.operators.table import translation
+
+#: By the line of a selection, what it gives: `none`, or a number of first rows wherever its mask selects none.
+Forcing = Mapping[str, Literal["none"] | int]
+
+_LINE = "line of the selection"
+
+
+@dataclass(frozen=True)
+class Selections:
+    """What verification needs to know of a padded graph."""
+
+    #: For the node of each mask that selects rows, the line of the model's code.
+    lines: dict[str, str] = field(default_factory=dict)
+    #: The lines that ask whether anything was found. The graph has only their sides for "yes".
+    branches: list[str] = field(default_factory=list)
+
+
+@torch.library.custom_op("enginesmith::selected", mutates_args=())
+def _selected(mask: Tensor, is_true: Tensor, line: str) -> Tensor:
+    return mask & is_true
+
+
+@_selected.register_fake
+def _(mask: Tensor, is_true: Tensor, line: str) -> Tensor:
+    return torch.empty_like(mask)
+
+
+#: Gives a flat mask without its padding, in a node that can be found again.
+SELECTED = torch.ops.enginesmith.selected.default
+
+
+@translation(SELECTED)
+def selected(mask: TensorType, is_true: TensorType, line: str) -> TensorType:
+    """Verification replaces this node."""
+    result = op.And(mask, is_true)
+    result.producer().meta[_LINE] = line
+    return result
+
+
+def selecting_nodes(model: ir.Model) -> dict[ir.Node, str]:
+    """The nodes that `force_graph` can replace, each with its line."""
+    return {node: node.meta[_LINE] for node in model.graph if _LINE in node.meta}
+
+
+def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forcing) -> None:
+    """Change what the selections of some lines give. `lines` is that of `Selections`."""
+    nodes = []
+    for node in model.graph.node:
+        forced = forcing.get(lines[node.name]) if node.name in lines else None
+        nodes += [node] if forced is None else _forced(node, forced)
+    graph = helper.make_graph(nodes, "forced", [], [])
+    del model.graph.node[:]
+    model.graph.node.extend(graph.node)
+
+
+def _forced(node: onnx.NodeProto, forced: str | int) -> list[onnx.NodeProto]:
+    mask, is_true = node.input
+    if forced == "none":
+        return [helper.make_node("Xor", [mask, mask], node.output)]
+    nodes = []
+
+    def add(operator: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(operator, operands, [f"{node.name}/{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    zero = add("Constant", value_int=0)
+    own = add("And", mask, is_true)
+    is_empty = add("Equal", add("ReduceSum", add("Cast", own, to=onnx.TensorProto.INT64)), zero)
+    ranks = add("CumSum", add("Cast", is_true, to=onnx.TensorProto.INT64), zero)
+    first = add("And", is_true, add("LessOrEqual", ranks, add("Constant", value_int=forced)))
+    added = add("And", first, is_empty)
+    return [*nodes, helper.make_node("Or", [own, added], node.output)]
+
+
+class ForcingPyTorch(torch_private.DispatchMode):
+    """As `force_graph`, for the calls within the block. A mask goes by the first line that selects with it.
+
+    Attributes:
+        has_changed: Whether some selection gave other rows than its mask says.
+    """
+
+    def __init__(self, forcing: Forcing) -> None:
+        super().__init__()
+        self.has_changed = False
+        self._forcing = forcing
+        #: Each mask that has selected, with its values at the time and its line.
+        self._seen: list[tuple[Tensor, Tensor, str]] = []
+
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        name = getattr(func, "overloadpacket", func).__name__.strip("_")
+        if name in ("nonzero", "nonzero_numpy", "argwhere", "where") and len(args) == 1:
+            args = [self._mask(args[0])]
+        elif name == "masked_select":
+            values, mask = torch.broadcast_tensors(*args)
+            args = [values, self._mask(mask)]
+        elif name in ("index", "index_put", "index_put_impl"):
+            values = args[2] if len(args) > 2 else None
+            args = [args[0], [self._subscript(subscript, values) for subscript in args[1]], *args[2:]]
+        return func(*args, **kwargs or {})
+
+    def _subscript(self, subscript: Tensor | None, written: Tensor | None) -> Tensor | None:
+        if subscript is None or subscript.dtype not in (torch.bool, torch.uint8):
+            return subscript
+        if written is None:
+            return self._mask(subscript)
+        if written.ndim == 0:
+            return subscript  # To write one value at all its places selects no rows.
+        forced = self._mask(subscript)
+        return forced if int(forced.count_nonzero()) in written.shape else subscript
+
+    def _mask(self, mask: Tensor) -> Tensor:
+        forced = self._forcing.get(self._line_of(mask))
+        if forced is None or (forced == "none") != bool(mask.any()):
+            return mask
+        self.has_changed = True
+        return (torch.arange(mask.numel(), device=mask.device) < (0 if forced == "none" else forced)).view(mask.shape)
+
+    def _line_of(self, mask: Tensor) -> str:
+        for known, values, line in self._seen:
+            if known is mask and values.equal(mask):
+                return line
+        frames = [frame for frame in traceback.extract_stack() if not is_framework(frame.filename)]
+        line = format_frame(frames[-1]) if frames else ""
+        self._seen.append((mask, mask.clone(), line))
+        return line
