@@ -1,0 +1,174 @@
+"""Comparing a padded graph with PyTorch where its selections find nothing, and where they find something.
+
+The samples may show only one of these: a trained detector finds nothing in noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from pipeline import compare
+from pipeline.backends.graphs import read_graph
+from pipeline.contract.components import ComponentSpec
+from pipeline.contract.files import Span
+from pipeline.contract.tensors import TensorSpec, sizes_of
+from pipeline.errors import EnginesmithError, VerificationError
+from pipeline.export import precision
+from pipeline.export.layout import Layout
+from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
+from pipeline.export.sampling import REFUSALS
+from pipeline.runtime.values import has_failed
+from pipeline.store.samples import Arrays, Sample
+from pipeline.verify.gate import make_gate
+from pipeline.verify.proof import run_with_model_weights
+from pipeline.verify.replay import feed_of, own_errors
+
+#: How many rows a selection that finds nothing is made to give. The next is for results beyond `max_results`.
+_FEW = (7, 1)
+
+
+@dataclass(frozen=True)
+class Selecting:
+    """A component or a program that selects rows, with what runs it on a sample's inputs."""
+
+    spec: ComponentSpec
+    #: The lines of its selections, and those that ask whether anything was found.
+    lines: Sequence[str]
+    branches: Sequence[str]
+    in_pytorch: Callable[[Sample], Arrays]
+    in_graph: Callable[[Sample, Forcing], Arrays]
+
+
+def verify_selections(
+    spec: ComponentSpec,
+    graph: Path,
+    module: nn.Module,
+    layout: Layout,
+    samples: Sequence[Sample],
+    chosen: Mapping[str, float],
+) -> None:
+    """`compare_selections`, for a component's fp32 graph."""
+
+    def in_pytorch(sample: Sample) -> Arrays:
+        return precision.stored(precision.recompute(module, spec, sample.inputs))
+
+    def in_graph(sample: Sample, forcing: Forcing) -> Arrays:
+        model = read_graph(spec.onnx, Span.of(graph))
+        force_graph(model, layout.selections.lines, forcing)
+        return run_with_model_weights(spec, model, module, layout.slots)(feed_of(spec, sample))
+
+    lines = list(layout.selections.lines.values())
+    compare_selections(Selecting(spec, lines, layout.selections.branches, in_pytorch, in_graph), samples, chosen)
+
+
+def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: Mapping[str, float]) -> None:
+    """Make the graph and PyTorch select some rows, and then none, whatever their masks say, and compare them.
+
+    Raises:
+        VerificationError: They differ, or there is no way to see a result.
+    """
+    name = selecting.spec.name
+    lines = list(dict.fromkeys(selecting.lines))
+    sample = max(samples, key=lambda sample: sum(value.size for value in sample.outputs.values()))
+    comparison = _Comparison(selecting, sample, samples, chosen)
+    some = _compare_some(comparison, lines)
+    unseen = [output.name for output in selecting.spec.outputs if _is_always_empty(output, samples)]
+    if unseen and some is None:
+        raise VerificationError(
+            f"{name} cannot be verified: '{unseen[0]}' is empty for every sample, and PyTorch fails on rows that the "
+            "model's own conditions leave out.",
+            "Have `sample` give inputs for which the model finds something.",
+        )
+    emptied = [lines, *([line] for line in lines)] if selecting.branches and len(lines) > 1 else [lines]
+    for empty_lines in emptied:
+        fault = comparison.fault_without_rows({**(some or {}), **dict.fromkeys(empty_lines, "none")})
+        if fault and selecting.branches:
+            places = "".join(f"\n  {line}" for line in dict.fromkeys(selecting.branches))
+            raise VerificationError(
+                f"{name} cannot be exported: where it finds nothing, it does not give what its usual code would on no "
+                f"rows ({fault}).{places}",
+                "Give empty tensors there, or write that branch with torch.where.",
+            )
+        if fault:
+            raise VerificationError(
+                f"{name} does not match PyTorch where it finds nothing, in {fault}.\n  {empty_lines[0]}",
+                "Rewrite the code after that selection, or leave it out with `components`.",
+            )
+
+
+def _compare_some(comparison: _Comparison, lines: Sequence[str]) -> Forcing | None:
+    """Returns what makes each selection give rows, or `None` if PyTorch has no result with that."""
+    for few in _FEW:
+        forcing = dict.fromkeys(lines, few)
+        mode = ForcingPyTorch(forcing)
+        expected = comparison.expected(mode)
+        if not mode.has_changed:
+            return {}
+        if expected is None or any(_overflows(output, expected) for output in comparison.selecting.spec.outputs):
+            continue
+        fault = comparison.fault(forcing, expected)
+        if fault:
+            raise VerificationError(
+                f"{comparison.selecting.spec.name} does not match PyTorch where each selection is made to give rows, "
+                f"in {fault}.",
+                "Rewrite the part that differs, or have `sample` give inputs for which the model finds something.",
+            )
+        return forcing
+    return None
+
+
+def _is_always_empty(output: TensorSpec, samples: Sequence[Sample]) -> bool:
+    return output.padding is not None and not any(sample.outputs[output.name].size for sample in samples)
+
+
+def _overflows(output: TensorSpec, expected: Arrays) -> bool:
+    if output.padding is None:
+        return False
+    return expected[output.name].shape[output.padding.dimension] > int(output.shape[output.padding.dimension])
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    selecting: Selecting
+    sample: Sample
+    samples: Sequence[Sample]
+    chosen: Mapping[str, float]
+
+    def expected(self, mode: ForcingPyTorch) -> Arrays | None:
+        """`None` if PyTorch fails or gives NaN."""
+        try:
+            with mode:
+                outputs = self.selecting.in_pytorch(self.sample)
+        except (EnginesmithError, ZeroDivisionError, *REFUSALS):
+            return None
+        return None if any(np.isnan(output).any() for output in outputs.values()) else outputs
+
+    def fault(self, forcing: Forcing, expected: Arrays) -> str | None:
+        spec = self.selecting.spec
+        try:
+            actual = self.selecting.in_graph(self.sample, forcing)
+        except EnginesmithError as error:
+            return error.headline
+        if actual.keys() != expected.keys():
+            return f"its outputs, which are {list(expected)}"
+        floors = compare.noise_floors([expected, *(sample.outputs for sample in self.samples)])
+        gate = make_gate("fp32", floors, own_errors(spec, self.samples), self.chosen)
+        return gate.fault([gate.measure(sizes_of(spec.inputs, self.sample.shapes), actual, expected)])
+
+    def fault_without_rows(self, forcing: Forcing) -> str | None:
+        """Where PyTorch has no answer, the graph must not make one up."""
+        expected = self.expected(ForcingPyTorch(forcing))
+        if expected is not None:
+            return self.fault(forcing, expected)
+        try:
+            actual = self.selecting.in_graph(self.sample, forcing)
+        except EnginesmithError:
+            return None
+        if any(map(has_failed, actual.values())) or not any(value.size for value in actual.values()):
+            return None
+        return "a call that has no result in PyTorch"
