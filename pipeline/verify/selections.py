@@ -17,7 +17,7 @@ from pipeline.backends.graphs import read_graph
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.contract.tensors import TensorSpec, sizes_of
-from pipeline.errors import EnginesmithError, VerificationError
+from pipeline.errors import EnginesmithError, InputError, VerificationError
 from pipeline.export import precision
 from pipeline.export.layout import Layout
 from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
@@ -42,6 +42,24 @@ class Selecting:
     branches: Sequence[str]
     in_pytorch: Callable[[Sample], Arrays]
     in_graph: Callable[[Sample, Forcing], Arrays]
+
+
+def assert_results_fit(name: str, outputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> None:
+    """Raise `InputError` if PyTorch gives more rows for a sample than a padded output holds."""
+    for output in outputs:
+        if output.padding is None:
+            continue
+        dimension = output.padding.dimension
+        count = max(_shape_in(sample, output.name)[dimension] for sample in samples)
+        if count > int(output.shape[dimension]):
+            raise InputError(
+                f"{name} has {count} results for one of its samples, but max_results is {output.shape[dimension]}.",
+                f"Set max_results to {count} or more, or have the model keep only its best rows.",
+            )
+
+
+def _shape_in(sample: Sample, name: str) -> Sequence[int]:
+    return sample.subsets[name].shape if name in sample.subsets else sample.outputs[name].shape
 
 
 def verify_selections(

@@ -8,16 +8,17 @@ from __future__ import annotations
 import contextlib
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sympy
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pipeline import patches
-from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.frames import current_line, is_framework
+from pipeline.export.padding.selections import counted_symbols
 
 T = TypeVar("T")
 
@@ -60,14 +61,22 @@ def assuming_some() -> Iterator[list[Branch]]:
                 ranges = [condition.shape_env.var_to_range[symbol] for symbol in condition.expr.free_symbols]
                 if answer is None or any(known.lower < 0 for known in ranges):
                     raise
-                frames = [frame for frame in traceback.extract_stack() if not is_framework(frame.filename)]
-                branches.append(Branch(format_frame(frames[-1]) if frames else "", condition, error))
+                branches.append(Branch(current_line(), condition, error))
                 return answer
 
         return guard_bool
 
     with patches.applied(patches.BRANCH_ON_A_SIZE, answering):
         yield branches
+
+
+def lines_of(branches: Sequence[Branch], graph: fx.Graph) -> list[str]:
+    """The lines of the branches of a finished trace. One that is on any other number raises the tracer's error."""
+    counted = counted_symbols(graph) if branches else set()
+    for branch in branches:
+        if not branch.condition.expr.free_symbols <= counted:
+            raise branch.error
+    return [branch.line for branch in branches]
 
 
 def with_dynamic_len(export: Callable[[], T]) -> T:

@@ -1,8 +1,7 @@
-"""Making a graph and PyTorch select the same rows, whatever their masks say. The samples may never select none, or any."""
+"""Making a graph and PyTorch select no rows, or some, whatever their masks say."""
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from onnxscript.onnx_types import TensorType
 from torch import Tensor
 
 from pipeline.export import torch_private
-from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.frames import current_line
 from pipeline.export.operators.table import translation
 
 #: By the line of a selection, what it gives: `none`, or a number of first rows wherever its mask selects none.
@@ -141,7 +140,6 @@ class ForcingPyTorch(torch_private.DispatchMode):
         for known, values, line in self._seen:
             if known is mask and values.equal(mask):
                 return line
-        frames = [frame for frame in traceback.extract_stack() if not is_framework(frame.filename)]
-        line = format_frame(frames[-1]) if frames else ""
+        line = current_line()
         self._seen.append((mask, mask.clone(), line))
         return line

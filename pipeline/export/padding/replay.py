@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -133,7 +133,7 @@ class PaddedReplay(nn.Module):
             dim = output.padding.dimension
             rows = resized(result.tensor, dim, int(output.shape[dim]))
             results.append(Padded(rows, result.counts).filled(0))
-            counts[output.padding.count] = result.counts[dim]
+            counts[output.padding.count] = result.counts[dim].reshape(1)
         return (*results, *counts.values())
 
 
@@ -159,7 +159,8 @@ def _padded_outputs(program: ExportedProgram, spec: ComponentSpec, max_results: 
     nodes = _results_of(program)
     outputs = list(spec.outputs)
     taken = {tensor.name for tensor in (*spec.inputs, *spec.outputs)}
-    names = count_names(taken)
+    numbered = itertools.chain(["count"], (f"count_{number}" for number in itertools.count(1)))
+    names = (name for name in numbered if name not in taken)
     counts: dict[sympy.Basic, str] = {}
     for position, dims in counted_outputs(program).items():
         output = outputs[position]
@@ -176,12 +177,6 @@ def _padded_outputs(program: ExportedProgram, spec: ComponentSpec, max_results: 
         shape = (*output.shape[:dim], max_results, *output.shape[dim + 1 :])
         outputs[position] = dataclasses.replace(output, shape=shape, padding=Padding(dim, counts[formula]))
     return (*outputs, *map(count_spec, counts.values()))
-
-
-def count_names(taken: Collection[str]) -> Iterator[str]:
-    """`count`, `count_1` and so on, without those that are taken."""
-    names = itertools.chain(["count"], (f"count_{number}" for number in itertools.count(1)))
-    return (name for name in names if name not in taken)
 
 
 def _safe_indices(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:

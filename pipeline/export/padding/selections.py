@@ -5,7 +5,6 @@ from __future__ import annotations
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pipeline.export.intervals import name_of, value_of
 from pipeline.export.padding.sizes import SYMBOLIC, formula_of
@@ -41,12 +40,12 @@ def counted_symbols(graph: fx.Graph) -> set[sympy.Basic]:
     for node in graph.nodes:
         new = symbols_in(value_of(node)) - seen
         seen |= new
-        if not new or isinstance(value_of(node), SYMBOLIC):
+        if not new or node.op == "placeholder" or isinstance(value_of(node), SYMBOLIC):
             continue
         operands = [value_of(operand) for operand in node.all_input_nodes]
         is_block = any(operand.op == "get_attr" for operand in node.all_input_nodes)
         if is_selection(node) or counted & symbols_in(operands) or (is_block and _block_selects(node)):
-            counted |= new & set(free_unbacked_symbols(sympy.Add(*new)))
+            counted |= new
     return counted
 
 
