@@ -108,7 +108,7 @@ class Call:
             return [dims % rank]
         return [dim % rank for dim in dims] if dims else list(range(rank))
 
-    def run(self, first: object = None, **changed: object) -> Any:
+    def run(self, first: object = None, /, **changed: object) -> Any:
         """Call the operator on the padded tensors, with its first argument or others changed.
 
         Raises:

@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sympy
+import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_false, statically_known_true
 
 from pipeline import patches
+from pipeline.errors import StageError
 from pipeline.export.frames import current_line, is_framework
 from pipeline.export.padding.selections import counted_symbols
 
@@ -30,8 +32,6 @@ class Branch:
     line: str
     #: The tracer's node of its condition.
     condition: Any
-    #: What the tracer raised. It stands if the number turns out to count no selection's rows.
-    error: Exception
 
 
 def answer_for_some(condition: sympy.Basic) -> bool | None:
@@ -52,30 +52,44 @@ def assuming_some() -> Iterator[list[Branch]]:
     """Within the block, the tracer takes such branches, and learns nothing from them. Gives those that it took."""
     branches: list[Branch] = []
 
-    def answering(original: Callable[..., bool]) -> Callable[..., bool]:
-        def guard_bool(condition: Any, *place: object) -> bool:
-            try:
-                return original(condition, *place)
-            except GuardOnDataDependentSymNode as error:
-                answer = answer_for_some(condition.expr)
-                ranges = [condition.shape_env.var_to_range[symbol] for symbol in condition.expr.free_symbols]
-                if answer is None or any(known.lower < 0 for known in ranges):
-                    raise
-                branches.append(Branch(current_line(), condition, error))
-                return answer
+    def answering(original: Any) -> property:
+        # A wrapper would lie on the stack, where the tracer looks for the line of each guard.
+        def guard_bool(condition: Any) -> Callable[..., bool]:
+            answer = _open_answer(condition)
+            if answer is None:
+                return original.__get__(condition)
+            branches.append(Branch(current_line(), condition))
+            return lambda *_: answer
 
-        return guard_bool
+        return property(guard_bool)
 
     with patches.applied(patches.BRANCH_ON_A_SIZE, answering):
         yield branches
 
 
-def lines_of(branches: Sequence[Branch], graph: fx.Graph) -> list[str]:
-    """The lines of the branches of a finished trace. One that is on any other number raises the tracer's error."""
+def _open_answer(condition: Any) -> bool | None:
+    """The answer for "some", unless the tracer knows it, or will make an assertion of it."""
+    if condition.has_hint():
+        return None
+    answer = answer_for_some(condition.expr)
+    ranges = [condition.shape_env.var_to_range[symbol] for symbol in condition.expr.free_symbols]
+    if answer is None or any(known.lower < 0 for known in ranges):
+        return None
+    value = torch.SymBool(condition)
+    is_known = statically_known_true(value) or statically_known_false(value)
+    return None if is_known or re.search(r":\d+ +assert\b", current_line()) else answer
+
+
+def lines_of(name: str, branches: Sequence[Branch], graph: fx.Graph) -> list[str]:
+    """The lines of the branches of a finished trace. Raises `StageError` for one on any other number."""
     counted = counted_symbols(graph) if branches else set()
     for branch in branches:
         if not branch.condition.expr.free_symbols <= counted:
-            raise branch.error
+            raise StageError(
+                f"{name} cannot be exported: its Python code branches on, or reads, the values of a tensor.\n"
+                f"  {branch.line}",
+                "Write that with torch.where or other tensor operations.",
+            )
     return [branch.line for branch in branches]
 
 

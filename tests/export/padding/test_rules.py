@@ -23,7 +23,7 @@ def row_by_row(model, x):
     whole = (chosen[:, 0] * 10).long() + 1
     planes = model.norm(model.conv(chosen.reshape(-1, 1, 2, 3))).flatten(1)
     stacked = torch.stack(chosen.unbind(1)[:2], 1)
-    return model.mix(chosen).softmax(1), chosen[:, 0].log(), 100 // whole, planes, stacked, model.table(whole % 5)
+    return model.mix(chosen).softmax(1), chosen[:, 0].log(), (whole + 100) // whole, planes, stacked, model.table(whole % 5)
 
 
 def reductions(_, x):
@@ -97,7 +97,7 @@ def test_what_pytorch_refuses_on_no_rows_fails():
 def test_assertions_on_a_count_are_computed():
     def asserting(_, x):
         chosen = x[x[:, 0] > 0]
-        assert chosen.shape[0] != 8
+        torch._check(chosen.shape[0] != 8)
         return chosen.view(2, -1).sum(1), chosen[torch.tensor([3])]
 
     graph = PaddedGraph(asserting)

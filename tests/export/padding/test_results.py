@@ -1,0 +1,100 @@
+"""Outputs whose size depends on values, through a whole build."""
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline import load_bundle
+from pipeline.contract.tensors import Padding, TensorSpec
+from pipeline.errors import InputError, StageError, VerificationError
+from pipeline.export.padding import calls
+from tests.export.workbench import Formula, run_module
+
+
+def batch(batch_size):
+    return {"x": torch.randn(batch_size, 10, 6)}
+
+
+def above(model, x, threshold=1.0):
+    scores = model.mix(x)[..., 0] + x[..., 0]
+    keep = scores > threshold
+    return {"rows": x[keep], "scores": scores[keep], "total": scores.sum()}
+
+
+def built(folder, function, **settings):
+    torch.manual_seed(0)
+    return run_module(folder, Formula(function), batch, {}, **{"engine": False, "max_results": 16, **settings})
+
+
+@pytest.fixture(scope="module")
+def thresholded(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("thresholded"), above)
+
+
+def test_the_metadata_names_the_padded_outputs_and_their_count(thresholded):
+    assert thresholded.metadata["schema_version"] == 3
+    assert thresholded.specs["model"].outputs == (
+        TensorSpec("rows", "float32", (16, 6), Padding(0, "count")),
+        TensorSpec("scores", "float32", (16,), Padding(0, "count")),
+        TensorSpec("total", "float32", ()),
+        TensorSpec("count", "int64", (1,)),
+    )
+
+
+def test_callers_get_the_true_rows_or_none_and_never_a_cut(thresholded):
+    x = torch.zeros(2, 10, 6)
+    with load_bundle(thresholded.folder / "out/engines") as bundle:
+        assert [tensor.name for tensor in bundle.outputs] == ["rows", "scores", "total"]
+        for run in (bundle.run, bundle["model"].run):
+            for count in (0, 3, 16):
+                x[..., 0] = torch.where(torch.arange(20).view(2, 10) < count, 50, -50)
+                expected = thresholded.subject.model(x=x)
+                actual = run({"x": x.numpy()})
+                assert actual.keys() == expected.keys()
+                assert actual["rows"].shape == (count, 6)
+                np.testing.assert_allclose(actual["scores"], expected["scores"].detach(), rtol=1e-5)
+            with pytest.raises(InputError, match=r"(?s)has 20 results.*max_results: 16.*`max_results: 20`"):
+                run({"x": np.abs(x.numpy())})
+    thresholded.assert_matches()
+
+
+def test_a_sample_with_too_many_results_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has 20 results for one of its samples, but max_results is 16"):
+        built(tmp_path, lambda model, x: above(model, x, -100.0))
+
+
+def test_samples_that_select_nothing_do_not_hide_a_fault(tmp_path, monkeypatch):
+    def ranked(model, x):
+        return above(model, x, 100.0)["scores"].flip(0)
+
+    monkeypatch.setitem(calls.RULES, "flip", lambda call: call.operand().tensor)
+    with pytest.raises(VerificationError, match="where each selection is made to give rows"):
+        built(tmp_path, ranked)
+
+
+def centred(fallback):
+    def function(_, x):
+        rows = x[x[..., 0] > -0.3]
+        if len(rows) == 0:
+            return x.new_zeros(0, 6)
+        rows = rows[rows[:, 1] > 0]
+        if not rows.numel():
+            return x.new_zeros(fallback, 6)
+        return rows - rows.max()
+
+    return function
+
+
+def test_a_branch_for_no_results_builds_for_rtx(tmp_path):
+    exported = built(tmp_path, centred(0), engine=True)
+    assert exported.runs["model"].run({"x": np.full((2, 10, 6), -1, np.float32)})["output"].shape == (0, 6)
+
+
+def test_a_branch_that_gives_something_else_for_no_results_is_refused(tmp_path):
+    with pytest.raises(VerificationError, match=r"(?s)where it finds nothing.*if not rows.numel\(\)"):
+        built(tmp_path, centred(1))
+
+
+def test_without_the_key_the_refusal_gives_its_line(tmp_path):
+    with pytest.raises(StageError, match="Add the line `max_results: 300`"):
+        built(tmp_path, centred(0), max_results=None)
