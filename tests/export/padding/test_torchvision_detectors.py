@@ -64,7 +64,7 @@ def detector(kind):
     if kind == "ssd":
         boxes = anchor_utils.DefaultBoxGenerator([[2], [2]])
         head = ssd.SSDHead([8, 8], boxes.num_anchors_per_location(), 3)
-        return detection.SSD(Levels(), boxes, (SIZE, SIZE), 3, head=head, topk_candidates=20, detections_per_img=10)
+        return ssd.SSD(Levels(), boxes, (SIZE, SIZE), 3, head=head, topk_candidates=20, detections_per_img=10)
     return detection.FasterRCNN(
         Levels(),
         rpn_anchor_generator=anchors,
