@@ -21,6 +21,7 @@ from pipeline.errors import EnginesmithError, InputError, VerificationError
 from pipeline.export import precision
 from pipeline.export.layout import Layout
 from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
+from pipeline.export.ranking.components import ranked
 from pipeline.export.sampling import REFUSALS
 from pipeline.runtime.values import has_failed
 from pipeline.store.samples import Arrays, Sample
@@ -42,6 +43,8 @@ class Selecting:
     branches: Sequence[str]
     in_pytorch: Callable[[Sample], Arrays]
     in_graph: Callable[[Sample, Forcing], Arrays]
+    #: Gives a sample with the other rows that its near ties allow.
+    with_ties: Callable[[Sample], Sample]
 
 
 def assert_results_fit(name: str, outputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> None:
@@ -81,7 +84,10 @@ def verify_selections(
         return run_with_model_weights(spec, model, module, layout.slots)(feed_of(spec, sample))
 
     lines = list(layout.selections.lines.values())
-    compare_selections(Selecting(spec, lines, layout.selections.branches, in_pytorch, in_graph), samples, chosen)
+    selecting = Selecting(
+        spec, lines, layout.selections.branches, in_pytorch, in_graph, lambda sample: ranked(spec, module, [sample])[0]
+    )
+    compare_selections(selecting, samples, chosen)
 
 
 def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: Mapping[str, float]) -> None:
@@ -176,7 +182,12 @@ class _Comparison:
             return f"its outputs, which are {list(expected)}"
         floors = compare.noise_floors([expected, *(sample.outputs for sample in self.samples)])
         gate = make_gate("fp32", floors, own_errors(spec, self.samples), self.chosen)
-        return gate.fault([gate.measure(sizes_of(spec.inputs, self.sample.shapes), actual, expected)])
+        sizes = sizes_of(spec.inputs, self.sample.shapes)
+        if not gate.fault([gate.measure(sizes, actual, expected)]):
+            return None
+        with ForcingPyTorch(forcing):
+            reference = self.selecting.with_ties(Sample(self.sample.inputs, expected))
+        return gate.fault([gate.measure_against(sizes, actual, reference)])
 
     def fault_without_rows(self, forcing: Forcing) -> str | None:
         """Where PyTorch has no answer, the graph must not make one up."""
