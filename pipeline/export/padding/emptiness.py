@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_false, statically_known_true
 
 from pipeline import patches
@@ -23,6 +24,7 @@ from pipeline.export.frames import current_line, is_framework
 from pipeline.export.padding.selections import counted_symbols
 
 T = TypeVar("T")
+_BRANCHES = "branches on whether something was found"
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ def _open_answer(condition: Any) -> bool | None:
     return None if is_known or re.search(r":\d+ +assert\b", current_line()) else answer
 
 
-def lines_of(name: str, branches: Sequence[Branch], graph: fx.Graph) -> list[str]:
-    """The lines of the branches of a finished trace. Raises `StageError` for one on any other number."""
-    counted = counted_symbols(graph) if branches else set()
+def note_branches(name: str, branches: Sequence[Branch], program: ExportedProgram) -> None:
+    """Keep the branches' lines with their trace. Raises `StageError` for one on a number that no selection gave."""
+    counted = counted_symbols(program.graph) if branches else set()
     for branch in branches:
         if not branch.condition.expr.free_symbols <= counted:
             raise StageError(
@@ -90,7 +92,12 @@ def lines_of(name: str, branches: Sequence[Branch], graph: fx.Graph) -> list[str
                 f"  {branch.line}",
                 "Write that with torch.where or other tensor operations.",
             )
-    return [branch.line for branch in branches]
+    program.graph_module.meta[_BRANCHES] = [branch.line for branch in branches]
+
+
+def branches_of(program: ExportedProgram) -> list[str]:
+    """The lines that ask whether a selection found anything. The trace has only their sides for "yes"."""
+    return list(program.graph_module.meta[_BRANCHES])
 
 
 def with_dynamic_len(export: Callable[[], T]) -> T:

@@ -21,48 +21,9 @@ from pipeline.export.operators.table import translation
 #: By the line of a selection, what it gives: `none`, or a number of first rows wherever its mask selects none.
 Forcing = Mapping[str, Literal["none"] | int]
 
-_LINE = "line of the selection"
-
-
-@dataclass(frozen=True)
-class Selections:
-    """What verification needs to know of a padded graph."""
-
-    #: For the node of each mask that selects rows, the line of the model's code.
-    lines: dict[str, str] = field(default_factory=dict)
-    #: The lines that ask whether anything was found. The graph has only their sides for "yes".
-    branches: list[str] = field(default_factory=list)
-
-
-@torch.library.custom_op("enginesmith::selected", mutates_args=())
-def _selected(mask: Tensor, is_true: Tensor, line: str) -> Tensor:
-    return mask & is_true
-
-
-@_selected.register_fake
-def _(mask: Tensor, is_true: Tensor, line: str) -> Tensor:
-    return torch.empty_like(mask)
-
-
-#: Gives a flat mask without its padding, in a node that can be found again.
-SELECTED = torch.ops.enginesmith.selected.default
-
-
-@translation(SELECTED)
-def selected(mask: TensorType, is_true: TensorType, line: str) -> TensorType:
-    """Verification replaces this node."""
-    result = op.And(mask, is_true)
-    result.producer().meta[_LINE] = line
-    return result
-
-
-def selecting_nodes(model: ir.Model) -> dict[ir.Node, str]:
-    """The nodes that `force_graph` can replace, each with its line."""
-    return {node: node.meta[_LINE] for node in model.graph if _LINE in node.meta}
-
 
 def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forcing) -> None:
-    """Change what the selections of some lines give. `lines` is that of `Selections`."""
+    """Change what the selections of some lines give. `lines` is that of the layout's `selections`."""
     nodes = []
     for node in model.graph.node:
         forced = forcing.get(lines[node.name]) if node.name in lines else None

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from pipeline.export.frames import innermost_line
 from pipeline.export.intervals import value_of
 from pipeline.export.padding.calls import Call, require, rule
-from pipeline.export.padding.forcing import SELECTED
+from pipeline.export.padding.marks import SELECTED
 from pipeline.export.padding.sizes import NoRule
 from pipeline.export.padding.tensors import Padded, places_of, resized, taken
 
