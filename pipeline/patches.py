@@ -48,6 +48,11 @@ DATA_DEPENDENT_ERROR = Patch(
     "torch 2.13",
     "A model may catch this error, and nothing else would show that the trace has left out a branch.",
 )
+BRANCH_ON_A_SIZE = Patch(
+    ("torch.fx.experimental.sym_node:SymNode.guard_bool",),
+    "torch 2.13",
+    "It takes neither side of `if boxes.numel() == 0`, which nearly all code after a selection asks.",
+)
 TRACEBACK_FRAMES = Patch(
     ("torch.fx.proxy:TracerBase._filter_traceback_frames",),
     "torch 2.13",
@@ -76,6 +81,18 @@ CAUSAL_MASK_DETECTION = Patch(
     ("torch.nn.modules.transformer:_detect_is_causal_mask",),
     "torch 2.13",
     "nn.Transformer reads its mask's values to choose a faster kernel.",
+)
+BATCHED_NMS = Patch(
+    ("torchvision.ops.boxes:batched_nms.__code__",),
+    "torchvision 0.26",
+    "It chooses its method by the number of boxes, and may loop over classes. Callers import the function itself.",
+    only_if_imported=True,
+)
+BOXES_MOVED_APART = Patch(
+    ("torchvision.ops.boxes:_batched_nms_coordinate_trick",),
+    "torchvision 0.26",
+    "It moves each class's boxes by thousands of pixels in their own type, which ruins them in fp16 or bf16.",
+    only_if_imported=True,
 )
 CONJ = Patch(
     ("torch:conj", "torch:Tensor.conj"), "torch 2.13", "It only sets a flag on a view, which a graph cannot hold."
@@ -200,7 +217,12 @@ def applied(patch: Patch, replacement_of: Callable[[Any], object]) -> Iterator[N
 
     with _lock, contextlib.ExitStack() as stack:
         for owner, name in attributes_of(patch):
-            stack.enter_context(mock.patch.object(owner, name, replacement_of(getattr(owner, name))))
+            original = getattr(owner, name)
+            if name == "__code__":  # `mock` would delete it afterwards.
+                stack.callback(setattr, owner, name, original)
+                setattr(owner, name, replacement_of(original))
+            else:
+                stack.enter_context(mock.patch.object(owner, name, replacement_of(original)))
         yield
 
 

@@ -11,6 +11,8 @@ from pipeline.contract.records import read_as
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 DTYPE_OF_PRECISION = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
+ADD_MAX_RESULTS = "Add the line `max_results: 300` to the config, with the most rows that an output may have."
+
 Shape = tuple[int, ...]
 
 
@@ -20,7 +22,7 @@ class Padding:
 
     Attributes:
         dimension: That of the rows. Its size is the config's `max_results`.
-        count: The output, an int64 scalar, that holds their number. Where that is greater, rows were lost.
+        count: The output, of int64 and the shape [1], that holds their number. Where that is greater, rows were lost.
     """
 
     dimension: int
@@ -77,7 +79,7 @@ def read_outputs(listed: Sequence[Mapping[str, Any]]) -> tuple[TensorSpec, ...]:
 
 
 def count_spec(name: str) -> TensorSpec:
-    return TensorSpec(name, "int64", ())
+    return TensorSpec(name, "int64", (1,))
 
 
 def counts_of(outputs: Sequence[TensorSpec]) -> list[str]:

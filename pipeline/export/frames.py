@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -26,6 +27,21 @@ def line_in(stack_trace: str | None) -> str:
     frames = [traceback.FrameSummary(file, int(line), "") for file, line in places if not is_framework(file)]
     frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
     return f"\n  {format_frame(frames[-1])}" if frames else ""
+
+
+def innermost_line(stack_trace: str | None) -> str:
+    """As `current_line`, from the stack trace of a traced node."""
+    places = re.findall(r'File "(.+)", line (\d+)', stack_trace or "")
+    return _innermost([traceback.FrameSummary(file, int(line), "") for file, line in places])
+
+
+def current_line() -> str:
+    """The line of the model that is running, which may be a library's."""
+    return _innermost(traceback.extract_stack())
+
+
+def _innermost(frames: Sequence[traceback.FrameSummary]) -> str:
+    return next((format_frame(frame) for frame in reversed(frames) if not is_framework(frame.filename)), "")
 
 
 @functools.cache

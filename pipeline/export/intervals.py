@@ -108,6 +108,8 @@ def _interval(node: fx.Node, known: Mapping[fx.Node, Interval]) -> Interval | No
     first, second, third = [*operands, None, None, None][:3]
     if name in ("argmax", "argmin", "argsort") or node.target is operator.getitem:
         return _of_places(node)
+    if name in ("nms", "batched_nms") or (name == "nonzero" and value_of(node.args[0]).ndim == 1):
+        return Interval(0, value_of(node.args[0]).shape[0] - 1)
     if name == "arange" and len(node.args) == 1 and first:
         return Interval(0, first.greatest - 1)
     if name in _CLAMPING and second and third:
@@ -160,6 +162,8 @@ def _of_places(node: fx.Node) -> Interval | None:
     default = -1 if name_of(node) == "argsort" else None
     if node.target is operator.getitem:
         source = node.args[0]
+        if name_of(source) in ("where", "nonzero_numpy"):
+            return Interval(0, value_of(source.args[0]).shape[node.args[1]] - 1)
         if node.args[1] != 1 or name_of(source) not in _WITH_PLACES:
             return None
         position, default = _WITH_PLACES[name_of(source)]

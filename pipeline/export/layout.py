@@ -11,6 +11,16 @@ from pipeline.export.weights import Slot
 
 
 @dataclass(frozen=True)
+class Selections:
+    """What verification needs to know of a graph whose selected rows are padded."""
+
+    #: For the node of each mask that selects rows, the line of the model's code.
+    lines: dict[str, str] = field(default_factory=dict)
+    #: The lines that ask whether anything was found. The graph has only their sides for "yes".
+    branches: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Layout:
     outputs: tuple[TensorSpec, ...]
     #: Where each weight lies in the side file.
@@ -22,3 +32,4 @@ class Layout:
     checks: InputChecks
     #: For the node of each `torch.cond` on a tensor, how many others it lies within.
     branches: dict[str, int] = field(default_factory=dict)
+    selections: Selections = field(default_factory=Selections)

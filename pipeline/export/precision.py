@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pipeline import torch_private
+from pipeline import patches, torch_private
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import DTYPE_OF_PRECISION
@@ -151,11 +151,20 @@ def replay_narrow(
         mode = _Tf32()
     token = emulated.set(precision)
     try:
-        with unfused(module), mode:
+        with unfused(module), mode, patches.applied(patches.BOXES_MOVED_APART, _with_wide_boxes):
             outputs = replay(module, arguments, inputs)
     finally:
         emulated.reset(token)
     return {name: narrow(tensor, "fp32" if name in wide else precision) for name, tensor in outputs.items()}
+
+
+def _with_wide_boxes(suppress: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An engine suppresses boxes in fp32."""
+    return lambda boxes, scores, *rest: suppress(_at_least_fp32(boxes), _at_least_fp32(scores), *rest)
+
+
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def first_overflow(
@@ -296,7 +305,7 @@ class _Mixing(TorchFunctionMode):
     ) -> object:
         name = getattr(func, "__name__", "")
         operands = (args, kwargs or {})
-        if name in _DISTANCES:
+        if name in _DISTANCES or name == "nms":
             return self._in_fp32(func, operands)
         if name in _SAMPLERS:
             return self._sampled(func, operands)

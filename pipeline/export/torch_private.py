@@ -7,9 +7,11 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.fx.experimental._config as shapes_config
+from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
 from torch._subclasses import fake_tensor
@@ -107,6 +109,18 @@ def only_for_shapes(traced: Iterable[torch.Tensor]) -> Iterator[None]:
 def writes_in_place(operator: object) -> bool:
     """Speed: a graph with no such operator need not be traced a second time to be made functional."""
     return isinstance(operator, torch._ops.OpOverload) and operator._schema.is_mutable
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Correctness: only an operator's schema has the names and the defaults of its arguments."""
+    schema = node.target._schema  # type: ignore[union-attr]
+    named = {argument.name: argument.default_value for argument in schema.arguments}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def as_part_of(node: fx.Node) -> contextlib.AbstractContextManager[object]:
+    """Correctness: nodes that are traced within the block have this one's line and submodule."""
+    return fx.traceback.set_current_meta(node)
 
 
 def needs_decomposing(operator: object) -> bool:

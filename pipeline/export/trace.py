@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
 
-from pipeline import cuda
+from pipeline import cuda, patches
 from pipeline.backends import arrays, graphs
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.tensors import TensorSpec, axes_of
+from pipeline.contract.tensors import ADD_MAX_RESULTS, TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import (
     batch_norms,
@@ -34,9 +35,14 @@ from pipeline.export import (
 from pipeline.export.conversions import with_dynamic_int
 from pipeline.export.frames import blame
 from pipeline.export.guards import Domain, OtherSide, check_guards, input_values
-from pipeline.export.layout import Layout
+from pipeline.export.layout import Layout, Selections
+from pipeline.export.padding import emptiness, marks, replay, suppression
+from pipeline.export.padding.selections import has_selections
 from pipeline.export.short_cuts import OtherSides
 from pipeline.family.recording import Tensors
+
+#: The operators of ONNX that stand for a selection which is not padded.
+_SELECTING = ("NonZero", "NonMaxSuppression")
 
 
 class _Flat(nn.Module):
@@ -56,29 +62,90 @@ class _Flat(nn.Module):
         return tuple(outputs[spec.name] for spec in self.spec.outputs)
 
 
-def trace(module: nn.Module, spec: ComponentSpec, example: Tensors, domain: Domain) -> tuple[onnx.ModelProto, Layout]:
+def trace(
+    module: nn.Module,
+    spec: ComponentSpec,
+    example: Tensors,
+    domain: Domain,
+    max_results: int | None = None,
+    earlier_branches: Sequence[str] = (),
+) -> tuple[onnx.ModelProto, Layout]:
+    """Export a component. Rows that it selects by their values are padded, where that is asked for or needs no key.
+
+    Args:
+        module: The component.
+        spec: Its tensors.
+        example: The inputs to trace with.
+        domain: The sizes that it must accept.
+        max_results: The config's.
+        earlier_branches: If the module replays part of a trace, that one's `emptiness.branches_of`.
+
+    Raises:
+        StageError: It cannot be exported.
+    """
     with precision.narrowed(module, spec):
         flat = _Flat(module, spec)
         other_side = OtherSides(functools.partial(_export, flat, spec, domain), spec, example, domain).sizes_to_compare
         program = trace_over(flat, spec, example, domain, other_side)
-        outputs = _outputs(program, spec)
-        finite.assert_constants_are_numbers(program)
-        with explained(spec), tracer_settings():
-            checked = input_checks.with_blocks_inlined(program)
-            checks = input_checks.add_checks(checked, spec)
-            graph = to_onnx.translate(checked)
-        # Decomposing operators can add guards.
-        probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
-        probes += branches.probes_of_branches(program, spec.inputs, domain)
-        with explained(spec):
-            size_arithmetic.make_exact(spec, program, graph, domain)
-            depths = branches.depths_of_branches(graph, program)
-            lines = passes.tidy(graph, spec.inputs, outputs)
-            folds = batch_norms.fold_batch_norms(graph, module)
-        purity.assert_no_draws(spec.name, graph)
-        slots = weights.externalize(graph, module, f"{spec.onnx}.data", folds)
-        named_depths = {str(node.name): depth for node, depth in depths.items()}
-        return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines, checks, named_depths)
+        if not has_selections(program.graph_module):
+            return _translated(program, module, spec, domain, other_side)
+
+        def padded(program: torch.export.ExportedProgram) -> tuple[onnx.ModelProto, Layout]:
+            with explained(spec), tracer_settings(), emptiness.assuming_some() as taken:
+                plain = replay.with_fewer_operators(program)
+            probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
+            asking = [*lines, *(branch.line for branch in taken)]
+            replayed = replay.PaddedReplay(module, plain, spec, max_results or 0, has_branches=bool(asking))
+            fixed = dataclasses.replace(spec, outputs=replayed.outputs)
+            graph, layout = _translated(trace_over(replayed, fixed, example, domain), module, fixed, domain, None)
+            selections = dataclasses.replace(layout.selections, branches=asking)
+            return graph, dataclasses.replace(layout, probes=[*probes, *layout.probes], selections=selections)
+
+        lines = [*earlier_branches, *emptiness.branches_of(program)]
+        counted = [spec.outputs[position].name for position in replay.counted_outputs(program)]
+        if counted and lines and not max_results:
+            raise StageError(
+                f"{spec.name} cannot be exported: the size of '{counted[0]}' depends on values, and its code branches "
+                f"on such a size.\n  {lines[0]}",
+                ADD_MAX_RESULTS,
+            )
+        if max_results or lines:
+            return padded(program)
+        # The table of operators has cheaper forms for many selections, and ONNX Runtime needs no fixed shapes.
+        graph, layout = _translated(program, module, spec, domain, other_side)
+        if not counted and any(node.op_type in _SELECTING for node in graph.graph.node):
+            with contextlib.suppress(StageError):
+                return padded(trace_over(flat, spec, example, domain, other_side))
+        return graph, layout
+
+
+def _translated(
+    program: torch.export.ExportedProgram,
+    module: nn.Module,
+    spec: ComponentSpec,
+    domain: Domain,
+    other_side: OtherSide | None,
+) -> tuple[onnx.ModelProto, Layout]:
+    outputs = _outputs(program, spec)
+    finite.assert_constants_are_numbers(program)
+    with explained(spec), tracer_settings():
+        checked = input_checks.with_blocks_inlined(program)
+        checks = input_checks.add_checks(checked, spec)
+        graph = to_onnx.translate(checked)
+    # Decomposing operators can add guards.
+    probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
+    probes += branches.probes_of_branches(program, spec.inputs, domain)
+    with explained(spec):
+        size_arithmetic.make_exact(spec, program, graph, domain)
+        depths = branches.depths_of_branches(graph, program)
+        selecting = marks.selecting_nodes(graph)
+        lines = passes.tidy(graph, spec.inputs, outputs)
+        folds = batch_norms.fold_batch_norms(graph, module)
+    purity.assert_no_draws(spec.name, graph)
+    slots = weights.externalize(graph, module, f"{spec.onnx}.data", folds)
+    named_depths = {str(node.name): depth for node, depth in depths.items()}
+    selections = Selections({str(node.name): line for node, line in selecting.items()})
+    return passes.finish(spec.name, graph), Layout(outputs, slots, probes, lines, checks, named_depths, selections)
 
 
 def trace_over(
@@ -110,8 +177,21 @@ def _export(flat: nn.Module, spec: ComponentSpec, domain: Domain, example: Tenso
         }
         for tensor in spec.inputs
     )
-    with explained(spec), tracer_settings(), torch_private.every_line_of_the_model(), caught_errors.raised_again():
-        return torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
+
+    def export() -> torch.export.ExportedProgram:
+        with (
+            tracer_settings(),
+            torch_private.every_line_of_the_model(),
+            caught_errors.raised_again(),
+            patches.applied(patches.BATCHED_NMS, suppression.as_one_operator),
+            emptiness.assuming_some() as taken,
+        ):
+            program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
+        emptiness.note_branches(spec.name, taken, program)
+        return program
+
+    with explained(spec):
+        return emptiness.with_dynamic_len(export)
 
 
 def untraced(module: nn.Module, spec: ComponentSpec, graph: ir.Model) -> tuple[onnx.ModelProto, Layout]:
@@ -157,9 +237,7 @@ def _outputs(program: torch.export.ExportedProgram, spec: ComponentSpec) -> tupl
         return f"{output.name}_dim{index}" if by_value else output.shape[index]
 
     return tuple(
-        TensorSpec(
-            output.name, output.dtype, tuple(size_of(output, *item) for item in enumerate(node.meta["val"].shape))
-        )
+        dataclasses.replace(output, shape=tuple(size_of(output, *item) for item in enumerate(node.meta["val"].shape)))
         for output, node in zip(spec.outputs, nodes, strict=True)
     )
 

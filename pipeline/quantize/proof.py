@@ -24,6 +24,7 @@ from pipeline.contract.files import folder_spans
 from pipeline.errors import VerificationError
 from pipeline.quantize.graph import Written
 from pipeline.quantize.rounding import Quantized
+from pipeline.runtime.results import trimmed
 from pipeline.store.samples import Sample
 from pipeline.verify.replay import feed_of, gate_of, measure_sample
 
@@ -58,7 +59,7 @@ def prove(
             for rounding in written[name].inputs:
                 rounded = layer.rounded(torch.from_numpy(results[f"{rounding.source}/tap"])).numpy()
                 _assert_same(spec.name, f"rounded input of {name}", results[f"{rounding.result}/tap"], rounded)
-        return {name: results[name] for name in names}
+        return trimmed(spec.name, spec.outputs, {name: results[name] for name in names})
 
     expected = {name: _probed_weight(layer, written[name].factor) for name, layer in layers.items()}
     if not any(layer.inputs for layer in written.values()):

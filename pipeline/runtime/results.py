@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.backends import arrays
 from pipeline.backends.arrays import Array, Tensor
 from pipeline.contract.tensors import TensorSpec, counts_of
-from pipeline.runtime.values import RefusedValues
+from pipeline.runtime.values import RefusedValues, has_failed
 
 Output = TypeVar("Output", bound=Tensor)
 
@@ -20,7 +20,7 @@ def check_counts(maker: str, specs: Sequence[TensorSpec], outputs: Mapping[str, 
     for spec in specs:
         if spec.padding is None:
             continue
-        count = int(outputs[spec.padding.count])
+        count = int(outputs[spec.padding.count][0])
         most = outputs[spec.name].shape[spec.padding.dimension]
         if count > most:
             raise RefusedValues(
@@ -37,9 +37,13 @@ def trimmed(maker: str, specs: Sequence[TensorSpec], outputs: Mapping[str, Outpu
     check_counts(maker, specs, outputs)
     own = {name: value for name, value in outputs.items() if name not in counts}
     for spec in specs:
-        if spec.padding:
-            rows = _first_rows(spec.padding.dimension, int(outputs[spec.padding.count]))
-            own[spec.name] = cast(Output, own[spec.name][rows])
+        if spec.padding is None:
+            continue
+        count = int(outputs[spec.padding.count][0])
+        whole = own[spec.name]
+        # A failed assertion shows in the padding too. With no rows, a comparison would see it nowhere else.
+        if count > 0 or (count == 0 and not has_failed(whole)):
+            own[spec.name] = cast(Output, whole[_first_rows(spec.padding.dimension, count)])
     return own
 
 
@@ -54,7 +58,7 @@ def padded(specs: Sequence[TensorSpec], outputs: Mapping[str, Tensor]) -> dict[s
         most = int(spec.shape[dimension])
         widths = [(0, most * (index == dimension)) for index in range(rows.ndim)]
         given[spec.name] = np.pad(rows, widths)[_first_rows(dimension, most)]
-        given[spec.padding.count] = np.asarray(rows.shape[dimension], np.int64)
+        given[spec.padding.count] = np.array([rows.shape[dimension]], np.int64)
     return given
 
 

@@ -84,7 +84,7 @@ def check_outputs(
 ) -> None:
     """Refuse a result that is NaN. It passes only where an input was NaN, and nothing is asserted or kept as state."""
     for failed in watched:
-        if _has_failed(outputs[failed]):
+        if has_failed(outputs[failed]):
             break
     else:
         return
@@ -119,7 +119,8 @@ def with_checks_of(chain: ComponentSpec, links: Sequence[ComponentSpec]) -> Comp
     return dataclasses.replace(chain, index_ranges=ranges or None, assertions=assertions or None)
 
 
-def _has_failed(value: Tensor) -> bool:
+def has_failed(value: Tensor) -> bool:
+    """Whether an output holds NaN, or what stands for that among integers."""
     return _has_nan(value) if arrays.is_float(arrays.dtype_name(value)) else bool((value == FAILED_INTEGER).any())
 
 

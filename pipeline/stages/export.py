@@ -42,6 +42,7 @@ class _Pending:
     lines: dict[str, list[str]]
     checks: dict[str, object]
     branches: dict[str, int]
+    selections: dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ def trace_step(
         **_code(captured),
         "model structure": found.structure,
         "precision": spec.precision,
+        "max_results": captured.model.source.config.max_results,
         "tensors": dataclasses.replace(spec, weights_digest=None, precision="", quantization=None).to_json(),
         "axis ranges": [[captured.summary.ranges[axis] for axis in axes_of(spec.inputs)], found.derived, found.shapes],
     }
@@ -152,7 +154,7 @@ def _proof_step(
     def prepare(values: Values) -> Job[None] | Done[None]:
         traced = values(exact)
         pending = data_of(traced, _Pending)
-        if len(names) == 1 and not (always or pending.probes or pending.branches):
+        if len(names) == 1 and not (always or pending.probes or pending.branches or pending.selections["lines"]):
             return Done(None, "verify makes the same comparisons")
         samples = [captured.samples[name].record.sha256 for name in sorted(names)]
         inputs = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256, "samples": samples}
@@ -186,6 +188,7 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     from pipeline.backends import arrays
     from pipeline.export import precision, probes, trace
     from pipeline.export.guards import Domain
+    from pipeline.verify.selections import assert_results_fit
 
     found = captured.summary.components[spec.name]
     samples = samples_in(captured.samples, spec.samples)
@@ -195,9 +198,11 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     module = _as_captured(captured, spec)
     with precision.narrowed(module, spec, hollow=not _may_bake_weights(captured)):
         given = captured.model.load().parts[spec.name].graph
-        graph, layout = (
-            trace.untraced(module, spec, given(spec)) if given else trace.trace(module, spec, example, domain)
-        )
+        if given:
+            graph, layout = trace.untraced(module, spec, given(spec))
+        else:
+            graph, layout = trace.trace(module, spec, example, domain, captured.model.source.config.max_results)
+    assert_results_fit(spec.name, layout.outputs, samples)
     (folder / spec.onnx).write_bytes(graph.SerializeToString(deterministic=True))
     return dataclasses.replace(layout, probes=probes.unsampled(layout.probes, domain.observed))
 
@@ -215,6 +220,7 @@ def _prove(
     from pipeline.verify.divergence import locate_fault
     from pipeline.verify.proof import run_with_model_weights
     from pipeline.verify.replay import fault_in, gate_of, verify_component
+    from pipeline.verify.selections import verify_selections
 
     layout = data_of(traced, Layout)
     module = _as_captured(captured, spec)
@@ -249,6 +255,8 @@ def _prove(
         _write(module, spec, traced, folder)
         place = locate_fault(module, spec, folder_spans(folder), with_errors(), limits)
         raise VerificationError(f"{error.cause}\n  {place}", error.remedy) from error
+    if layout.selections.lines:
+        verify_selections(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
     if layout.branches:
         verify_branches(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
 

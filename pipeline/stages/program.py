@@ -65,6 +65,7 @@ def program_step(captured: Captured, graphs: Sequence[Step[Graph]], metadata: Me
                 [graph.digest, digests_of(graph.samples), bool(graph.reference)] for graph in rewritten
             ],
             "limits": metadata.verify,
+            "max_results": model.source.config.max_results,
         }
         return Job(
             functools.partial(_export, captured, components, metadata),
@@ -107,7 +108,7 @@ def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata
     subject = captured.model.load()
     specs = {graph.spec.name: graph.spec for graph in components}
     whole = whole_call(subject, found, captured.model.source.config.seed)
-    traced = trace_program(whole, specs, found.ranges, folder)
+    traced = trace_program(whole, specs, found.ranges, folder, captured.model.source.config.max_results)
     proof = ProgramProof(whole, traced, specs, metadata.updated(program=traced.program.to_json()), folder)
     proof.prove()
     rewritten = functools.partial(as_rewritten, subject, components, metadata.transforms)

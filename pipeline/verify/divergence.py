@@ -20,7 +20,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.export import precision
 from pipeline.store.samples import Sample
-from pipeline.verify.replay import fault_in, feed_of, gate_of, own_errors
+from pipeline.verify.replay import fault_in, feed_of, gate_of, own_errors, with_true_rows
 from pipeline.wiring.encoders import unfused
 
 #: An element that overflow turned to zero is off by this much, which is less than the ceilings allow.
@@ -44,7 +44,8 @@ def locate_fault(
         )
     else:
         engine = OnnxRuntimeBackend().load(spec, spec.onnx, spans, LoadOptions(literal=True))
-        wrong = next((sample for sample in samples if fault_in(spec, engine.run, sample, gate)), None)
+        run = with_true_rows(spec, engine.run)
+        wrong = next((sample for sample in samples if fault_in(spec, run, sample, gate)), None)
         if wrong is None:
             return "Its ONNX graph does match PyTorch in ONNX Runtime, so the difference arises in the engine."
         path = _graph_divergence(module, spec, spans, wrong, limits)

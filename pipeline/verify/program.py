@@ -14,6 +14,7 @@ from pipeline.contract.program import Program
 from pipeline.errors import InputError, VerificationError
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.program import LoadedProgram
+from pipeline.runtime.results import padded
 from pipeline.store.samples import Sample
 from pipeline.verify.replay import Run, verify_component
 
@@ -25,10 +26,12 @@ _REMEDY = "Build the bundle again. If that fails too, set the precision of its c
 class _Function:
     """In place of an engine."""
 
+    spec: ComponentSpec
+    #: It gives the true rows of an output whose size depends on values.
     function: Run
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.function(inputs)
+        return padded(self.spec.outputs, self.function(inputs))
 
     def close(self) -> None:
         """It holds nothing."""
@@ -42,7 +45,9 @@ def runner_of(
     tensors: Mapping[str, Array],
 ) -> LoadedProgram:
     """The runner of `Bundle.run`, with a function for each component and graph. It lets NaN through to be measured."""
-    loaded = {spec.name: LoadedComponent(spec, metadata, _Function(runs[spec.name]), passes_nan=True) for spec in specs}
+    loaded = {
+        spec.name: LoadedComponent(spec, metadata, _Function(spec, runs[spec.name]), passes_nan=True) for spec in specs
+    }
     return LoadedProgram(program, loaded, metadata, tensors)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +18,19 @@ from torch import Tensor, nn
 
 from pipeline import compare
 from pipeline.backends import arrays
+from pipeline.backends.graphs import read_graph
 from pipeline.backends.onnxruntime import OnnxRuntimeBackend
 from pipeline.backends.protocol import LoadOptions
 from pipeline.compare import Errors
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.files import folder_spans
+from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.metadata import Metadata
-from pipeline.contract.tensors import TensorSpec, format_sizes, sizes_of
+from pipeline.contract.tensors import TensorSpec, format_sizes, own_outputs, sizes_of
 from pipeline.errors import EnginesmithError, VerificationError, summary
 from pipeline.export import activations, capture, precision, reference, sampling
 from pipeline.export.axes import Sizes, around
 from pipeline.export.frames import blame
+from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
 from pipeline.export.program import noise
 from pipeline.export.program.assembly import TracedProgram
 from pipeline.export.program.refusal import Untraceable
@@ -42,7 +45,8 @@ from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_g
 from pipeline.verify.pixels import PixelProof
 from pipeline.verify.program import NAME, as_component, runner_of
 from pipeline.verify.program_ties import ProgramTies
-from pipeline.verify.replay import Run, feed_of, gate_of, own_errors
+from pipeline.verify.replay import Run, feed_of, gate_of, own_errors, with_true_rows
+from pipeline.verify.selections import Selecting, assert_results_fit, compare_selections
 from pipeline.wiring import structure
 from pipeline.wiring.encoders import unfused
 
@@ -81,11 +85,9 @@ class ProgramProof:
         program = traced.program
         self._spec = as_component(program, components.values())
         spans = folder_spans(folder)
+        self._spans = spans
         self._tensors = read_tensors(program, spans)
-        self._graphs: dict[str, Run] = {
-            name: OnnxRuntimeBackend().load(spec, spec.onnx, spans, LoadOptions(literal=True, takes_turns=True)).run
-            for name, spec in program.graphs.items()
-        }
+        self._graphs = {name: _run_of(spec, spans) for name, spec in program.graphs.items()}
         self._cases: list[_Case] = []
         self._samples: list[Sample] = []
         self._pixels = PixelProof(whole, self._on_photo)
@@ -108,7 +110,10 @@ class ProgramProof:
                 case, sample = self._planned(sizes, index)
             self._cases.append(case)
             self._samples.append(sample)
+        assert_results_fit(NAME, self._spec.outputs, self._samples)
         gate = self._compare(self._samples)
+        if self._traced.selections:
+            self._compare_selections()
         usual = self._whole.plan[0]
         compared = list(self._whole.plan)
         for probe in self._traced.probes:
@@ -159,6 +164,35 @@ class ProgramProof:
             return
         raise refusal
 
+    def _compare_selections(self) -> None:
+        """A component may select rows on the same lines, so it is forced on both sides."""
+        # A model that draws noise gets the same from now on.
+        samples = list(map(self._expected, self._cases)) if self._traced.draws else self._samples
+        cases = {id(sample): case for sample, case in zip(samples, self._cases, strict=True)}
+        selections = self._traced.selections
+
+        def in_graph(sample: Sample, forcing: Forcing) -> Arrays:
+            with tempfile.TemporaryDirectory() as scratch, ForcingPyTorch(forcing):
+                forced = {}
+                for name, selection in selections.items():
+                    spec = self._traced.program.graphs[name]
+                    model = read_graph(spec.onnx, self._spans[spec.onnx])
+                    force_graph(model, selection.lines, forcing)
+                    path = Path(scratch, spec.onnx)
+                    path.write_bytes(model.SerializeToString())
+                    forced[name] = _run_of(spec, {**self._spans, spec.onnx: Span.of(path)})
+                return self._call(sample.inputs, graphs=forced)
+
+        selecting = Selecting(
+            self._spec,
+            [line for selection in selections.values() for line in selection.lines.values()],
+            [line for selection in selections.values() for line in selection.branches],
+            lambda sample: self._expected(cases[id(sample)]).outputs,
+            in_graph,
+            lambda sample: self._ranked([sample], [spec.in_fp32() for spec in self._components.values()])[0],
+        )
+        compare_selections(selecting, samples, self._metadata.verify)
+
     def _planned(self, sizes: Sizes, index: int) -> tuple[_Case, Sample]:
         """The second case has padding, unless the model ties its mask to something else in the sample."""
         case = _Case(sizes, self._whole.draw(sizes, index))
@@ -194,7 +228,7 @@ class ProgramProof:
             raise VerificationError(
                 f"the model fails in PyTorch at {format_sizes(case.sizes)}: {summary(error)}{blame(error)}"
             ) from error
-        names = [tensor.name for tensor in self._spec.outputs]
+        names = [tensor.name for tensor in own_outputs(self._spec.outputs)]
         if set(outputs) != set(names):
             raise VerificationError(f"{NAME} gives {names}, but PyTorch gives {list(outputs)}.")
         if max(self._traced.draws.values(), default=-1) >= len(draws):
@@ -279,16 +313,28 @@ class ProgramProof:
             fault = error.headline if isinstance(error, EnginesmithError) else summary(error)
             raise VerificationError(f"{NAME} fails at {sizes}, where PyTorch runs: {fault}") from error
 
-    def _call(self, inputs: Arrays, compute: Compute = precision.recompute, *, in_fp32: bool = True) -> Arrays:
+    def _call(
+        self,
+        inputs: Arrays,
+        compute: Compute = precision.recompute,
+        *,
+        in_fp32: bool = True,
+        graphs: Mapping[str, Run] | None = None,
+    ) -> Arrays:
+        """`graphs` stand in for some of the program's own."""
         program = self._traced.program
         specs = [spec.in_fp32() if in_fp32 else spec for spec in self._components.values()]
         parts = self._whole.subject.parts
         runs = {spec.name: functools.partial(compute, parts[spec.name].module, spec) for spec in specs}
-        runner = runner_of(
-            program, [*specs, *program.graphs.values()], {**runs, **self._graphs}, self._metadata, self._tensors
-        )
+        every = {**runs, **self._graphs, **(graphs or {})}
+        runner = runner_of(program, [*specs, *program.graphs.values()], every, self._metadata, self._tensors)
         outputs = runner.run(feed_of(self._spec, Sample(inputs, {})))
         return precision.stored({name: arrays.to_tensor(value) for name, value in outputs.items()})
+
+
+def _run_of(graph: ComponentSpec, spans: Mapping[str, Span]) -> Run:
+    engine = OnnxRuntimeBackend().load(graph, graph.onnx, spans, LoadOptions(literal=True, takes_turns=True))
+    return with_true_rows(graph, engine.run)
 
 
 def _padded(draw: Tensor, spec: TensorSpec) -> Tensor:

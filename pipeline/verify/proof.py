@@ -15,6 +15,7 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.backends.retype import NARROW
 from pipeline.contract.components import ComponentSpec
 from pipeline.export.weights import Slot, slot_bytes
+from pipeline.runtime.results import trimmed
 from pipeline.verify.replay import Run
 
 
@@ -36,6 +37,7 @@ def run_with_model_weights(
     names = [tensor.name for tensor in spec.outputs]
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(names, run_session(spec.name, session, names, {**inputs, **weights}), strict=True))
+        results = run_session(spec.name, session, names, {**inputs, **weights})
+        return trimmed(spec.name, spec.outputs, dict(zip(names, results, strict=True)))
 
     return run

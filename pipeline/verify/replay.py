@@ -12,6 +12,7 @@ from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import format_sizes, sizes_of
 from pipeline.errors import StageError, VerificationError
 from pipeline.pace import counted
+from pipeline.runtime.results import trimmed
 from pipeline.runtime.values import RefusedValues
 from pipeline.store.samples import Sample
 from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate, widened
@@ -70,6 +71,11 @@ def fault_in(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> str |
         return gate.fault([measure_sample(spec, run, sample, gate)])
     except StageError as error:
         return str(error)
+
+
+def with_true_rows(spec: ComponentSpec, run: Run) -> Run:
+    """An engine's own `run`, with its outputs as its component gives them."""
+    return lambda inputs: trimmed(spec.name, spec.outputs, run(inputs))
 
 
 def feed_of(spec: ComponentSpec, sample: Sample) -> dict[str, Any]:

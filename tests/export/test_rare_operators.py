@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from pipeline.errors import StageError
 from tests.export.workbench import Formula, assert_exports, rows, run_module, tokens
 
 
@@ -155,8 +154,7 @@ def test_rows_that_see_each_other_are_not_joined_by_the_rest(tmp_path, mixed):
         (row,) = torch.where(x[0, :, 0] >= x[0, 0, 0])
         return x[1].index_add(0, row, mixed(x[0][row]))
 
-    with pytest.raises(StageError, match="NonZero"):
-        run_module(tmp_path, Formula(route))
+    run_module(tmp_path, Formula(route), engine=False).assert_matches(length=17)
 
 
 @pytest.mark.slow

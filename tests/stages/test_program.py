@@ -93,8 +93,8 @@ def test_a_fault_in_a_stored_graph_fails_the_build(loop, tmp_path):
 def test_a_fault_of_the_exporter_leaves_no_program_even_in_bf16(tmp_path, monkeypatch):
     export_piece = assembly.export_piece
 
-    def faulty(name, shared, formulas, folder):
-        piece = export_piece(name, shared, formulas, folder)
+    def faulty(name, shared, formulas, folder, *rest):
+        piece = export_piece(name, shared, formulas, folder, *rest)
         plant_fault(folder / piece.spec.onnx)
         return piece
 

@@ -20,6 +20,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.kv_cache import engine_profiles
 from pipeline.contract.manifest import EngineFacts, Target
 from pipeline.contract.profiles import Profile
+from pipeline.contract.tensors import ADD_MAX_RESULTS
 from pipeline.errors import StageError, listing
 from pipeline.store.folders import make_folder
 from pipeline.store.tools import numbers
@@ -192,8 +193,12 @@ def _failure(component: ComponentSpec, target: Target, reasons: list[str]) -> St
     places = r"^(\w+\.cpp:\d+: )(ERROR: \S+ In function \w+:\s+\[\d+\] )?"
     reasons = [re.sub(places, "", line) for line in reasons if not re.search("--- (Begin|End) node ---", line)]
     lines = [re.sub(r"\s+", " ", reason).strip()[:600] for reason in dict.fromkeys(reasons)]
-    if any("NonZero" in line for line in lines):
-        lines[1:] = ["x[mask], masked_select and nonzero give a size that depends on values. torch.where does not."]
+    if any("NonZero" in line or "NonMaxSuppression" in line for line in lines):
+        return StageError(
+            f"{target.backend} cannot build {component.name}:\n  {lines[0]}\n"
+            "  x[mask], masked_select, nonzero and nms give a size that depends on values.",
+            f"{ADD_MAX_RESULTS} For an ONNX file, export it without that step, and name that under `postprocess`.",
+        )
     if any("Turing" in line for line in lines):
         lines[1:] = ["The model computes this in fp32 by itself. Leave sm75 out of tensorrt.gpus, or use tensorrt."]
     return StageError(

@@ -16,7 +16,11 @@ import sympy
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_false,
+    statically_known_true,
+)
 
 from pipeline import patches
 from pipeline.errors import StageError

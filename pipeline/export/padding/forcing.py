@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import onnx
-import onnx_ir as ir
 import torch
 from onnx import helper
-from onnxscript import opset18 as op
-from onnxscript.onnx_types import TensorType
 from torch import Tensor
 
 from pipeline.export import torch_private
 from pipeline.export.frames import current_line
-from pipeline.export.operators.table import translation
 
 #: By the line of a selection, what it gives: `none`, or a number of first rows wherever its mask selects none.
 Forcing = Mapping[str, Literal["none"] | int]

@@ -53,7 +53,9 @@ def _coordinates(call: Call, node: fx.Node) -> list[Padded]:
     places = call.replay.places[node]
     if len(shape) == 1:
         return [places]
-    return [Padded(places.tensor // math.prod(shape[dim + 1 :]) % size, places.counts) for dim, size in enumerate(shape)]
+    return [
+        Padded(places.tensor // math.prod(shape[dim + 1 :]) % size, places.counts) for dim, size in enumerate(shape)
+    ]
 
 
 def _checked(call: Call, node: fx.Node, table: Padded, dim: int, *, wraps: bool = False) -> Padded:

@@ -16,10 +16,11 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import MAX_BYTES, dump_json
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.program import Call, Program, assert_sound
-from pipeline.contract.tensors import TensorSpec
+from pipeline.contract.tensors import TensorSpec, count_spec, counts_of
 from pipeline.export import precision
 from pipeline.export.guards import Probe
 from pipeline.export.intervals import value_of
+from pipeline.export.layout import Selections
 from pipeline.export.program.cutting import ComponentCall, Cut, Piece, cut
 from pipeline.export.program.pieces import ExportedPiece, constant_spec, export_piece, output_spec
 from pipeline.export.program.refusal import Untraceable
@@ -44,10 +45,16 @@ class TracedProgram:
     draws: dict[str, int]
     #: Sizes of its inputs at which it must be compared too.
     probes: list[Probe]
+    #: By name, those of each graph that selects rows with a mask.
+    selections: dict[str, Selections]
 
 
 def trace_program(
-    whole: WholeCall, components: Mapping[str, ComponentSpec], axes: Mapping[str, AxisRange], folder: Path
+    whole: WholeCall,
+    components: Mapping[str, ComponentSpec],
+    axes: Mapping[str, AxisRange],
+    folder: Path,
+    max_results: int | None,
 ) -> TracedProgram:
     """Trace a model's program, and write its graphs and its constants into a folder.
 
@@ -56,6 +63,7 @@ def trace_program(
         components: The model's.
         axes: Those of the components.
         folder: Where the files go.
+        max_results: The config's.
 
     Raises:
         StageError: The code between the components cannot be traced.
@@ -71,7 +79,7 @@ def trace_program(
     served: dict[Piece, tuple[ComponentSpec, list[Constant]]] = {}
     for shared in share([step for step in divided.steps if isinstance(step, Piece)], constants, formulas):
         name = _unused(shared.first.name, {*components, *graphs})
-        graphs[name] = export_piece(name, shared, formulas, folder)
+        graphs[name] = export_piece(name, shared, formulas, folder, max_results, traced.branches)
         varying = shared.varying
         for piece, own in shared.pieces.items():
             served[piece] = graphs[name].spec, [own[position] for position in varying]
@@ -89,7 +97,7 @@ def trace_program(
     noise = {values.names[node]: draw for node, draw in divided.noise.items()}
     program = Program(
         inputs=(*interface.spec.inputs, *(values.spec_of(node, formulas) for node in divided.noise)),
-        outputs=tuple(values.spec_of(node, formulas) for node in divided.outputs),
+        outputs=(*(values.spec_of(node, formulas) for node in divided.outputs), *map(count_spec, values.counts)),
         calls=tuple(calls),
         graphs={name: graph.spec for name, graph in graphs.items()},
         noise={**whole.noise, **{name: draw.distribution for name, draw in noise.items()}},
@@ -110,6 +118,7 @@ def trace_program(
         program,
         {name: draw.position for name, draw in noise.items()},
         [*traced.probes, *_probes_of(graphs.values(), formulas)],
+        {name: graph.selections for name, graph in graphs.items() if graph.selections.lines},
     )
 
 
@@ -138,6 +147,9 @@ class _Values:
             self.names[node] = _unused("noise", set(self.names.values()))
         #: By digest, each with its name.
         self.constants: dict[str, tuple[str, Constant]] = {}
+        #: The values that count the rows of padded outputs, and those outputs as the program gives them.
+        self.counts: list[str] = []
+        self._padded: dict[fx.Node, TensorSpec] = {}
 
     def stored(self, constant: Constant) -> str:
         return self.constants.setdefault(constant.digest, (f"constant/{len(self.constants)}", constant))[0]
@@ -150,16 +162,27 @@ class _Values:
     def call_of_piece(self, index: int, piece: Piece, graph: ComponentSpec, constants: list[Constant]) -> Call:
         given = [*(self.names[node] for node in piece.inputs), *map(self.stored, constants)]
         inputs = {tensor.name: value for tensor, value in zip(graph.inputs, given, strict=True)}
-        outputs = {
-            tensor.name: self.names.setdefault(node, f"{index}/{tensor.name}")
-            for tensor, node in zip(graph.outputs, piece.outputs, strict=True)
-        }
+        outputs = {}
+        for name in counts_of(graph.outputs):
+            outputs[name] = _unused("count", {*self.names.values(), *self.counts})
+            self.counts.append(outputs[name])
+        for tensor, node in zip(graph.outputs, piece.outputs, strict=False):
+            outputs[tensor.name] = self.names.setdefault(node, f"{index}/{tensor.name}")
+            if tensor.padding:
+                padding = dataclasses.replace(tensor.padding, count=outputs[tensor.padding.count])
+                self._padded[node] = dataclasses.replace(tensor, padding=padding)
         return Call(graph.name, inputs, outputs)
 
     def spec_of(self, node: fx.Node, formulas: Formulas) -> TensorSpec:
         """Of an input or an output of the program, which has the model's own type."""
         dtype = str(value_of(node).dtype).removeprefix("torch.")
-        return dataclasses.replace(output_spec(self.names[node], node, formulas), dtype=dtype)
+        spec = dataclasses.replace(output_spec(self.names[node], node, formulas), dtype=dtype)
+        padded = self._padded.get(node)
+        if padded is None or padded.padding is None:
+            return spec
+        shape = list(spec.shape)
+        shape[padded.padding.dimension] = padded.shape[padded.padding.dimension]
+        return dataclasses.replace(spec, shape=tuple(shape), padding=padded.padding)
 
     def write_constants(self, path: Path) -> tuple[TensorSpec, ...]:
         tensors = {name: constant.value for name, constant in self.constants.values()}

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.export.intervals import name_of, value_of
+from pipeline.export.padding.between import checks_of_counts
 from pipeline.export.program.sizes import Formulas
 from pipeline.export.program.whole_trace import OPAQUE, Noise, WholeTrace
 
@@ -70,6 +71,7 @@ def cut(whole: WholeTrace, constants: Collection[fx.Node], formulas: Formulas) -
             last = called.name
         elif _checks_values(node):
             cutter.checks.append(node)
+    cutter.is_at_the_end = True
     if cutter.checks and all(map(cutter.has, outputs)):
         outputs[0] = cutter.placed(_copy_of(outputs[0]))  # A check needs an output to show its failure in.
     cutter.add_piece(f"after_{last}", outputs)
@@ -94,6 +96,9 @@ class _Cutter:
         self._steps: list[Piece | ComponentCall] = []
         #: The model's checks of values that wait for a piece to hold them.
         self.checks: list[fx.Node] = []
+        #: One on the number of selected rows goes into the piece that selects them, or else into the last.
+        self._checks_of_counts = checks_of_counts(graph)
+        self.is_at_the_end = False
 
     def has(self, node: fx.Node) -> bool:
         return node in self._makers or node in self._constants
@@ -116,7 +121,14 @@ class _Cutter:
         missing = [node for node in wanted if not self.has(node)]
         if missing:
             piece = Piece(name)
-            self._gather(piece, [*missing, *self.checks])
+            roots = [*missing, *self.checks]
+            self._gather(piece, roots)
+            counted = self._checks_of_counts
+            due = [check for check in counted if self.is_at_the_end or counted[check] <= set(piece.nodes)]
+            if due:
+                piece = Piece(name)
+                self._gather(piece, [*roots, *due])
+                self._checks_of_counts = {check: counted[check] for check in counted if check not in due}
             self.checks.clear()
             self._makers |= {node: piece for node in piece.nodes if _is_tensor(node)}
             self._steps.append(piece)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from torch.fx import traceback as fx_traceback
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import DTYPES, TensorSpec, axes_of
 from pipeline.errors import StageError
-from pipeline.export import trace, weights
+from pipeline.export import torch_private, trace, weights
 from pipeline.export.frames import line_in
 from pipeline.export.guards import Probe
 from pipeline.export.intervals import name_of, value_of
+from pipeline.export.layout import Selections
 from pipeline.export.program.refusal import BETWEEN, Untraceable
 from pipeline.export.program.sharing import Shared, with_tensor_for_number
 from pipeline.export.program.sizes import Formulas
@@ -33,10 +34,13 @@ class ExportedPiece:
     spec: ComponentSpec
     #: The sizes of its own axes at which it is still to be compared with PyTorch.
     probes: list[Probe]
+    selections: Selections
 
 
-def export_piece(name: str, shared: Shared, formulas: Formulas, folder: Path) -> ExportedPiece:
-    """Write the graph of some pieces, with its side file.
+def export_piece(
+    name: str, shared: Shared, formulas: Formulas, folder: Path, max_results: int | None, branches: Sequence[str]
+) -> ExportedPiece:
+    """Write the graph of some pieces, with its side file. `branches` are those of the whole trace.
 
     Raises:
         StageError: They cannot be exported.
@@ -50,7 +54,7 @@ def export_piece(name: str, shared: Shared, formulas: Formulas, folder: Path) ->
         example[tensor.name] = torch.zeros(shape, dtype=getattr(torch, tensor.dtype))
     module = _Replay(shared, spec)
     try:
-        graph, layout = trace.trace(module, spec, example, domain)
+        graph, layout = trace.trace(module, spec, example, domain, max_results, branches)
     except StageError as error:
         named = (node for node in shared.first.nodes if name_of(node) and f".{name_of(node)}" in error.cause)
         line = next((line_in(node.stack_trace) for node in named), "")
@@ -64,7 +68,7 @@ def export_piece(name: str, shared: Shared, formulas: Formulas, folder: Path) ->
         index_ranges=layout.checks.index_ranges or None,
         assertions=tuple(layout.checks.assertions) or None,
     )
-    return ExportedPiece(spec, layout.probes)
+    return ExportedPiece(spec, layout.probes, layout.selections)
 
 
 def engine_dtype(node: fx.Node) -> str:
@@ -154,5 +158,7 @@ class _Replay(nn.Module):
         args, kwargs = fx.map_arg((operands, node.kwargs), values.__getitem__)
         if node in numbers:
             return with_tensor_for_number(node, args, kwargs, numbers[node])
+        if name_of(node) == "_assert_scalar":
+            torch_private.assume(args[0])  # The nodes after it may have been traced with that knowledge.
         target: Any = node.target
         return target(*args, **kwargs)

@@ -18,10 +18,12 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
-from pipeline.contract.tensors import TensorSpec
+from pipeline.contract.tensors import TensorSpec, counts_of
 from pipeline.export import reference, torch_private, trace
 from pipeline.export.frames import blame
 from pipeline.export.guards import Probe, check_guards, function_of
+from pipeline.export.padding import emptiness
+from pipeline.export.padding.between import with_true_rows
 from pipeline.export.program import texts
 from pipeline.export.program.constants import RealConstants
 from pipeline.export.program.given_graphs import output_ranges
@@ -81,6 +83,8 @@ class WholeTrace:
     outputs: list[str]
     #: The sizes at which it is still to be compared with PyTorch.
     probes: list[Probe]
+    #: The lines that ask whether a selection found anything.
+    branches: list[str]
     #: The range of each size of a component's output that the tracer has no formula for.
     ranges: dict[sympy.Expr, AxisRange]
 
@@ -104,10 +108,17 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
     # This second trace takes longer than the first.
     if any(node.op == "get_attr" or _writes_in_place(node) for node in exported.graph.nodes):
         exported.example_inputs = None  # Or its guards would run as Python.
-        with trace.explained(spec), trace.tracer_settings():
+        with trace.explained(spec), trace.tracer_settings(), emptiness.assuming_some():
             functional = exported.run_decompositions({})
     probes = check_guards(BETWEEN, exported, spec.inputs, domain)
-    return WholeTrace(functional, tracing.sites, tracing.outputs, probes, _ranges_in(functional.graph))
+    return WholeTrace(
+        functional,
+        tracing.sites,
+        tracing.outputs,
+        probes,
+        emptiness.branches_of(exported),
+        _ranges_in(functional.graph),
+    )
 
 
 def _ranges_in(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
@@ -184,10 +195,11 @@ class _Tracing:
                     "Make the same calls whatever `torch.compiler.is_exporting()` says.",
                 )
         shapes = self._output_shapes(spec, tensors)
-        results = [(shapes[output.name], getattr(torch, spec.call["dtypes"][output.name])) for output in spec.outputs]
+        dtypes = {output.name: output.dtype for output in spec.outputs} | spec.call["dtypes"]
+        results = [(shapes[output.name], getattr(torch, dtypes[output.name])) for output in spec.outputs]
         outputs = self._site(spec, [tensors[tensor.name] for tensor in spec.inputs], results)
         named = {output.name: tensor for output, tensor in zip(spec.outputs, outputs, strict=True)}
-        return structure.rebuild(spec.call["result"], named, self._whole.subject.model)
+        return structure.rebuild(spec.call["result"], with_true_rows(spec.outputs, named), self._whole.subject.model)
 
     def _output_shapes(self, spec: ComponentSpec, tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
         """From its spec. Where an output has a size that no input has, only the component itself knows the formula."""
@@ -201,7 +213,7 @@ class _Tracing:
         sizes |= {size: size for output in spec.outputs for size in output.shape if isinstance(size, int)}
         is_known = all(axis in sizes for output in spec.outputs for axis in output.shape)
         # The tracer has no formula for the size of a resized photo, so it cannot run the component.
-        if is_known or has_free_unbacked_symbols(list(sizes.values())):
+        if is_known or counts_of(spec.outputs) or has_free_unbacked_symbols(list(sizes.values())):
             return {output.name: [sizes.get(axis) for axis in output.shape] for output in spec.outputs}
         part = self._whole.subject.parts[spec.name]
         if part.graph:

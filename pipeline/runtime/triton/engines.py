@@ -7,6 +7,7 @@ import logging
 
 from pipeline.contract.bundle import Contents
 from pipeline.contract.manifest import BuiltComponent, Manifest
+from pipeline.contract.tensors import counts_of
 from pipeline.errors import BundleError, InputError, listing
 from pipeline.runtime.triton.config import ONNX_FILE, ONNX_PLATFORM, Model
 
@@ -86,7 +87,7 @@ def _max_batch_size(contents: Contents, component: str, built: BuiltComponent) -
     """0 leaves the batch in each shape, so that Triton does not join requests."""
     if contents.metadata.dynamic_batch is None:
         return 0
-    if built.comparison and component in contents.metadata.independent_rows:
+    if built.comparison and component in contents.metadata.independent_rows and not counts_of(built.outputs):
         return contents.metadata.batch_sizes[-1]
     logger.warning(
         "Triton will not batch requests for %s: verification has not shown that each row gives alone what it gives "

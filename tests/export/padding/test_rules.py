@@ -15,7 +15,15 @@ def selections(_, x):
     rows, columns = torch.where((x > 0.3) & mask[:, None])
     chosen = x[mask]
     again = chosen[chosen[:, 1] > 0]
-    return chosen, again, mask.nonzero(), x[rows, columns], x.masked_select(mask[:, None]), x.T[:, mask], chosen[chosen > 0]
+    return (
+        chosen,
+        again,
+        mask.nonzero(),
+        x[rows, columns],
+        x.masked_select(mask[:, None]),
+        x.T[:, mask],
+        chosen[chosen > 0],
+    )
 
 
 def row_by_row(model, x):
@@ -23,7 +31,14 @@ def row_by_row(model, x):
     whole = (chosen[:, 0] * 10).long() + 1
     planes = model.norm(model.conv(chosen.reshape(-1, 1, 2, 3))).flatten(1)
     stacked = torch.stack(chosen.unbind(1)[:2], 1)
-    return model.mix(chosen).softmax(1), chosen[:, 0].log(), (whole + 100) // whole, planes, stacked, model.table(whole % 5)
+    return (
+        model.mix(chosen).softmax(1),
+        chosen[:, 0].log(),
+        (whole + 100) // whole,
+        planes,
+        stacked,
+        model.table(whole % 5),
+    )
 
 
 def reductions(_, x):
@@ -32,7 +47,17 @@ def reductions(_, x):
     count = chosen.shape[0]
     gram = chosen.T @ roots[:, None]
     flags = (chosen[:, 1] > 0).any(), (chosen[:, 0] > 0).all()
-    return roots.sum(), chosen.prod(0), roots.softmax(0), roots.cumsum(0), gram, roots.norm(), chosen / count, count, *flags
+    return (
+        roots.sum(),
+        chosen.prod(0),
+        roots.softmax(0),
+        roots.cumsum(0),
+        gram,
+        roots.norm(),
+        chosen / count,
+        count,
+        *flags,
+    )
 
 
 def extremes(_, x):

@@ -1,11 +1,8 @@
 """torchvision's suppression, and its detectors with their own postprocessing."""
 
-import numpy as np
-import onnx
 import pytest
 import torch
 
-from pipeline import load_bundle
 from pipeline.family.subject import Subject
 from tests.export.padding.graphs import LENGTH, PaddedGraph, with_positive_rows
 from tests.export.workbench import run_subject
@@ -21,7 +18,11 @@ def suppressing(_, x):
     x = x[x[:, 0] > 0]
     boxes = torch.cat([x[:, 1:3], x[:, 1:3] + 2 + x[:, 3:5].abs()], 1)
     scores = x[:, 5].round()
-    return nms(boxes, scores, 0.3), nms(boxes, scores, 0.5)[:2], batched_nms(boxes, x[:, 5], (x[:, 0] > 0.6).long(), 0.2)
+    return (
+        nms(boxes, scores, 0.3),
+        nms(boxes, scores, 0.5)[:2],
+        batched_nms(boxes, x[:, 5], (x[:, 0] > 0.6).long(), 0.2),
+    )
 
 
 def test_suppression_keeps_torchvisions_boxes_in_its_order():
