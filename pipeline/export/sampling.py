@@ -42,6 +42,8 @@ CALM = 5e-6
 _LARGE = 1 << 28
 #: A ranked output keeps at least so many columns, whatever the budget.
 _LEAST_COLUMNS = 8
+#: The noise of rounded activations is drawn several times only for calls that give no more values, or the fewest.
+_MOST_REDRAWN = 1 << 22
 #: What a model raises for inputs that it does not take.
 REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
@@ -127,6 +129,7 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
     """Write samples with the same inputs, and the outputs that the module gives now.
 
     Returns them whole, and with no activation quantized. What quantizing those adds counts as PyTorch's own error.
+    Beside that, its error in fp32 is nothing, and is left out.
     """
 
     def again(sample: Sample) -> Sample:
@@ -135,7 +138,8 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
 
     def rounded(plain: Sample, sample: Sample) -> Sample:
         others = [plain]
-        for way in activations.perturbed(plain.outputs.values()):
+        is_redrawn = _size(plain.outputs) <= max(_MOST_REDRAWN, min(_size(other.outputs) for other in unrounded))
+        for way in activations.perturbed(plain.outputs.values()) if is_redrawn else ():
             with way:
                 others.append(again(plain))
         errors = (errors_of(other.outputs, sample, floors) for other in others)
@@ -146,11 +150,10 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
     with_errors = _with_rounding_errors if spec.precision == "fp32" else _with_precision_errors
     with activations.unrounded(), Watch() as watch:
         plain_samples = list(map(again, samples))
-    unrounded_spec = dataclasses.replace(spec, quantization=None)
     with activations.unrounded():
-        unrounded = with_errors(
-            spec, module, ranked(unrounded_spec, module, plain_samples) if watch.has_ranking else plain_samples
-        )
+        unrounded = list(ranked(spec.unrounded(), module, plain_samples) if watch.has_ranking else plain_samples)
+        if spec.precision != "fp32" or not spec.rounds_activations:
+            unrounded = with_errors(spec, module, unrounded)
     floors = _floors(unrounded)
     stored = unrounded
     if spec.rounds_activations:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from torch import nn
 
 from pipeline import compare
 from pipeline.backends import arrays, graphs
@@ -22,11 +23,15 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import folder_spans
 from pipeline.errors import VerificationError
+from pipeline.export import activations
+from pipeline.export.sampling import with_rounding_error
+from pipeline.pace import counted
 from pipeline.quantize.graph import Written
 from pipeline.quantize.rounding import Quantized
 from pipeline.runtime.results import trimmed
 from pipeline.store.samples import Sample
-from pipeline.verify.replay import feed_of, gate_of, measure_sample
+from pipeline.verify.gate import Measured, widened
+from pipeline.verify.replay import feed_of, gate_of, measure_sample, own_errors
 
 #: Of each activation, about so many rows are compared.
 _ROWS = 16
@@ -40,8 +45,9 @@ def prove(
     written: Mapping[str, Written],
     unrounded: Sequence[Sample],
     limits: Mapping[str, float],
+    module: nn.Module,
 ) -> None:
-    """`unrounded` holds the simulation's results with quantized weights and activations as they come."""
+    """`unrounded` holds the results of the simulated `module`, with quantized weights and activations as they come."""
     spans = folder_spans(folder)
     model = graphs.read_graph(spec.onnx, spans[spec.onnx])
     taps = _tap(spec.name, model, layers, written)
@@ -67,7 +73,15 @@ def prove(
         run(feed_of(spec, min(unrounded, key=lambda sample: sum(array.size for array in sample.inputs.values()))))
         return
     gate = gate_of(spec.unrounded(), unrounded, limits)
-    if fault := gate.fault([measure_sample(spec, run, sample, gate) for sample in unrounded]):
+    calls = [measure_sample(spec, run, sample, gate) for sample in counted(unrounded, "samples compared")]
+
+    def own_errors_in(index: int) -> list[Measured]:
+        with activations.unrounded():
+            return own_errors(spec, [with_rounding_error(spec, module, gate.floors, unrounded[index])])
+
+    if spec.precision == "fp32":
+        gate = widened(gate, calls, own_errors_in, limits)
+    if fault := gate.fault(calls):
         raise VerificationError(f"{spec.name} does not match its quantization in PyTorch in {fault}.", _REMEDY)
 
 

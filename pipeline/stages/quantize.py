@@ -162,7 +162,7 @@ def _export(
     del quantized  # The samples and the proof need the graph's memory.
     with component.simulated(module, layers):
         unrounded = export.write_samples_again(captured, spec, transforms, folder)
-    proof.prove(spec, folder, layers, nodes, unrounded, limits)
+        proof.prove(spec, folder, layers, nodes, unrounded, limits, module)
     return found
 
 

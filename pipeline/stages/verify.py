@@ -64,6 +64,10 @@ class Candidate:
         return "engine" if self.engine else "graph"
 
     @property
+    def runs_in_onnxruntime(self) -> bool:
+        return not self.engine or self.backend.target.backend == "onnxruntime"
+
+    @property
     def gpu(self) -> str | None:
         return self.backend.target.gpus[0] if self.engine and self.backend.target.gpus else None
 
@@ -193,6 +197,10 @@ def _component(candidate: Candidate, metadata: Metadata, limits: Mapping[str, fl
     from pipeline.verify.replay import verify_component
 
     spec = candidate.graph.spec
+    if spec.quantization and candidate.engine and candidate.runs_in_onnxruntime:
+        from pipeline.verify.kernels import verify_kernels
+
+        verify_kernels(spec, spans_of(candidate.files))
     samples = samples_in(candidate.graph.samples, candidate.graph.spec.samples)
     ranges = metadata.ranges_of(spec.inputs)
     # Production runs each kind of kernel. The record is that of the last, on which it settles.
@@ -217,9 +225,7 @@ def _whole(
     specs = {candidate.graph.spec.name: candidate.graph.spec for candidate in candidates}
     every_size = sample_sizes({axis: captured.summary.ranges[axis] for axis in captured.summary.sampled_axes})
     # The noise of rounded activations hides a fault as large as itself. ONNX Runtime can run the rest without it.
-    is_on_cpu = all(
-        not candidate.engine or candidate.backend.target.backend == "onnxruntime" for candidate in candidates
-    )
+    is_on_cpu = all(candidate.runs_in_onnxruntime for candidate in candidates)
     runs_unrounded = is_on_cpu and any(spec.rounds_activations for spec in specs.values())
     plan = every_size
     is_compared = captured.summary.is_undivided and not captured.summary.has_private_sample

@@ -121,6 +121,11 @@ def _replay_component(contents: Contents, name: str, options: LoadOptions) -> di
     assert contents.manifest is not None
     spec = contents.components[name]
     with load_contents(contents, options, only=name) as bundle:
+        if spec.quantization and contents.manifest.target.backend == "onnxruntime":
+            from pipeline.verify.kernels import verify_kernels
+
+            # This processor may have other kernels than the one that built the bundle.
+            verify_kernels(spec, contents.spans)
         return verify_component(
             spec,
             _as_replay(bundle[name].run) if options.cuda_graphs else bundle[name].run,

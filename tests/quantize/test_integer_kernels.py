@@ -12,8 +12,11 @@ from torch import nn
 
 from pipeline import VerificationError, load_bundle
 from pipeline.backends.onnxruntime import integer_kernels, session
+from pipeline.backends.protocol import LoadOptions
 from pipeline.contract import formats
 from pipeline.pack.write import pack
+from pipeline.runtime.contents import open_contents
+from pipeline.verify import target
 from tests.export.workbench import Formula
 from tests.quantize.models import WIDTH, image, manifest, quantized, stack
 
@@ -117,6 +120,15 @@ def test_a_faulty_kernel_fails_the_build(tmp_path, monkeypatch, format, fault):
     monkeypatch.setattr(*fault)
     with pytest.raises(VerificationError, match=r"integer kernel .* does not match"):
         quantized(tmp_path, stack(1), format)
+
+
+def test_the_machine_that_runs_a_pack_compares_its_own_kernels(tmp_path, monkeypatch):
+    quantized(tmp_path, stack(1), "int8")
+    contents = open_contents(pack(tmp_path / "out/engines", tmp_path / "model.espack").path)
+    target._replay_component(contents, "model", LoadOptions())
+    monkeypatch.setattr(integer_kernels._Kernels, "with_fixed_scale", saturating)
+    with pytest.raises(VerificationError, match="integer kernel"):
+        target._replay_component(contents, "model", LoadOptions())
 
 
 def test_a_fault_below_the_noise_of_rounding_fails_the_build(tmp_path, monkeypatch):

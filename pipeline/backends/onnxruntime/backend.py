@@ -44,13 +44,10 @@ class OnnxRuntimeBackend(Backend):
         return component.onnx
 
     def build(self, component: ComponentSpec, graph: Mapping[str, Path], profile: Profile, folder: Path) -> None:
-        from pipeline.backends.onnxruntime.kernel_proof import prove_kernels
-
         for name, path in graph.items():
             copy_file(path, folder / name)
         # Loading shows that this version has a kernel for every operator.
         self.load(component, component.onnx, folder_spans(folder), LoadOptions(literal=True)).close()
-        prove_kernels(component, folder_spans(folder))
 
     def why_cannot_run(self) -> str | None:
         if importlib.util.find_spec("onnxruntime"):

@@ -1,6 +1,6 @@
 """Quantized products on ONNX Runtime's own kernels. As written, each weight would be widened to fp32 first.
 
-A kernel rounds its input only where the graph does, and in the same way. `kernel_proof` shows that for each of them.
+A kernel rounds its input only where the graph does, and in the same way. `verify/kernels.py` shows that for each.
 """
 
 from __future__ import annotations

@@ -78,7 +78,7 @@ def open_session(
         settings.intra_op_num_threads = cgroup.cpus()
     if options.takes_turns:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
-    side_files = _point_at_spans(component, model, spans)
+    side_files = point_at_spans(component, model, spans)
     folder = side_files[0].path.resolve().parent if side_files else Path()
     if side_files:
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
@@ -131,7 +131,7 @@ def run_session(
         raise StageError(f"ONNX Runtime failed to run {component}: {str(error).strip()}") from error
 
 
-def _point_at_spans(component: str, model: onnx.ModelProto, spans: Mapping[str, Span]) -> list[Span]:
+def point_at_spans(component: str, model: onnx.ModelProto, spans: Mapping[str, Span]) -> list[Span]:
     """Rewrite each weight's place to where its side file really lies, which may be inside a pack."""
     used = {}
     for tensor, place in graphs.external_tensors(model):

@@ -6,7 +6,9 @@ Here no value lies near the border between two codes, so both sides round alike.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,7 +19,7 @@ from pipeline.backends import graphs
 from pipeline.backends.arrays import Array
 from pipeline.backends.onnxruntime import nodes
 from pipeline.backends.onnxruntime.integer_products import Finder, Product
-from pipeline.backends.onnxruntime.session import open_session, run_session
+from pipeline.backends.onnxruntime.session import open_session, point_at_spans, run_session
 from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
@@ -29,14 +31,16 @@ _ROWS = (1, 19)
 _TOP = 127
 
 
-def prove_kernels(component: ComponentSpec, spans: Mapping[str, Span]) -> None:
+def verify_kernels(component: ComponentSpec, spans: Mapping[str, Span]) -> None:
     """Compare each product that has a kernel with its nodes in the graph.
 
     Raises:
         VerificationError: One differs.
     """
     model = graphs.read_graph(component.onnx, spans[component.onnx])
-    finder = Finder(model.graph, spans[component.onnx].path.parent)
+    pointed = copy.deepcopy(model)
+    side_files = point_at_spans(component.name, pointed, spans)
+    finder = Finder(pointed.graph, side_files[0].path.resolve().parent if side_files else Path())
     makers = nodes.makers_of(model.graph)
     initializers = {tensor.name: tensor for tensor in model.graph.initializer}
     for product in counted(list(finder.products()), "integer kernels compared"):
