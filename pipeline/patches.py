@@ -160,6 +160,16 @@ MASK_BY_VMAP = Patch(
     only_if_imported=True,
 )
 
+RESIZED_SIZE = Patch(
+    (
+        "torchvision.transforms.functional:_compute_resized_output_size",
+        "torchvision.transforms.v2.functional._geometry:__compute_resized_output_size",
+    ),
+    "torchvision 0.26",
+    "It branches on which edge is the shorter, even for a fixed size, so a trace would hold for one way up only.",
+    only_if_imported=True,
+)
+
 FROM_NUMPY = Patch(
     ("torch:from_numpy",), "torch 2.13", "No function mode sees it, and a program's trace must know its constants."
 )

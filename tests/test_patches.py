@@ -19,6 +19,8 @@ def test_the_installed_libraries_have_every_place():
     declared = [value for value in vars(patches).values() if isinstance(value, Patch)]
     if importlib.util.find_spec("lerobot"):
         declared += patches.FLOW_NETWORKS.values()
+    if not importlib.util.find_spec("torchvision"):
+        declared.remove(patches.RESIZED_SIZE)
     for patch in declared:
         always = dataclasses.replace(patch, only_if_imported=False)
         assert len(patches.attributes_of(always)) == len(patch.places)

@@ -12,6 +12,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import sympy
@@ -133,6 +134,7 @@ def check_guards(
         branch = frame if frame and not is_framework(frame.filename) else None
         # Torch and libraries take short cuts where a dimension is 1, and torch where two strides happen to be equal.
         harmless = not branch and (len(failing) <= _MOST_PROBES or isinstance(expression, sympy.Ne))
+        harmless = harmless or _skips_resizing(expression, branch)
         if not harmless and not all(guard.is_degenerate(point, dimensions) for point in failing):
             sizes = None
             if branch and other_side and isinstance(expression, sympy.Ne):
@@ -169,6 +171,13 @@ def path_of(
         return all(condition.holds(*map(sizes.__getitem__, condition.axes)) for condition in conditions)
 
     return {axis for condition in conditions for axis in condition.axes}, is_on_path
+
+
+def _skips_resizing(expression: sympy.Basic, branch: traceback.FrameSummary | None) -> bool:
+    """Whether a guard is torchvision's test for an image that has the wanted size already."""
+    if branch is None or "torchvision" not in Path(branch.filename).parts:
+        return False
+    return isinstance(expression, sympy.Ne) and branch.name in ("resize", "resize_image")
 
 
 def input_values(program: ExportedProgram) -> list[Any]:

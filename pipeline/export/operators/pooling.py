@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline import patches
+from pipeline.export.operators.resampling import resampled
 from pipeline.export.operators.table import rewrite, substitute
 
 _aten = torch.ops.aten
@@ -128,6 +129,8 @@ def antialiased_linear_resize(
     self: Tensor, output_size: Sequence[int], align_corners: bool, factors: Sequence[float] | None
 ) -> Tensor:
     """TensorRT does not antialias, and ONNX does it in another way."""
+    if _is_photo(self, align_corners, factors):
+        return resampled("bilinear", self, output_size)
     return _filtered(lambda away: (1 - away).clamp(min=0), self, output_size, align_corners, factors)
 
 
@@ -141,7 +144,15 @@ def antialiased_cubic_resize(
         outer = torch.where(away < 2, ((5 - away) * away - 8) * away / 2 + 2, 0)
         return torch.where(away < 1, (1.5 * away - 2.5) * away * away + 1, outer)
 
+    if _is_photo(self, align_corners, factors):
+        return resampled("bicubic", self, output_size)
     return _filtered(keys, self, output_size, align_corners, factors)
+
+
+def _is_photo(self: Tensor, align_corners: bool, factors: Sequence[float] | None) -> bool:
+    """Whether it has levels, which PyTorch rounds, or may be so large that a whole matrix of weights would be slow."""
+    has_any_size = self.dtype == torch.float32 and all(isinstance(size, torch.SymInt) for size in self.shape[2:])
+    return (self.dtype == torch.uint8 or has_any_size) and not (align_corners or factors)
 
 
 def _filtered(
@@ -151,9 +162,9 @@ def _filtered(
     align_corners: bool,
     factors: Sequence[float] | None,
 ) -> Tensor:
-    """Along each side, a product with a matrix of weights. PyTorch rounds uint8, which `resampling` takes."""
+    """Along each side, a product with a matrix of weights."""
     if not self.is_floating_point():
-        return NotImplemented
+        raise NotImplementedError("antialiased resizing of uint8 is exported for a `size`, without `align_corners`")
     for side, dim in enumerate((2, 3)):
         size = self.shape[dim]
         count = math.floor(size * factors[side]) if factors else counts[side]

@@ -1,21 +1,20 @@
-"""Antialiased resizing of uint8 pixels. Its graphs are written in `export/resizing/`."""
+"""Antialiased resizing of photos. Its graphs are written in `export/resizing/`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from onnxscript.onnx_types import TensorType
 from torch import Tensor
 
-from pipeline.export.operators.table import rewrite, translation
-from pipeline.export.resizing.filters import Side, filtered
+from pipeline import patches
+from pipeline.export.operators.table import substitute, translation
+from pipeline.export.resizing.filters import Arithmetic, Side, filtered
 from pipeline.export.resizing.nodes import Value, as_float, constant, node, size_of
 from pipeline.export.resizing.photo import Geometry, resized_photo, width_first
-
-_aten = torch.ops.aten
 
 
 @torch.library.custom_op("enginesmith::resize_photo", mutates_args=())
@@ -42,49 +41,53 @@ def resize_photo_in_onnx(image: TensorType, geometry: str) -> tuple[TensorType, 
 
 
 @torch.library.custom_op("enginesmith::resample", mutates_args=())
-def _resample(image: Tensor, height: int, width: int, kernel: str) -> Tensor:
-    """From uint8 `[batch, height, width, channels]` to levels in float32, with the channels first."""
+def _resample(image: Tensor, height: int, width: int, kernel: str, arithmetic: str) -> Tensor:
+    """From `[batch, height, width, channels]` to float32, with the channels first."""
     channels_first = image.permute(0, 3, 1, 2)
     return torch.nn.functional.interpolate(channels_first, (height, width), mode=kernel, antialias=True).float()
 
 
-_resample.register_fake(lambda image, height, width, _: torch.empty(image.shape[0], image.shape[3], height, width))
+_resample.register_fake(lambda image, height, width, *_: torch.empty(image.shape[0], image.shape[3], height, width))
 
 
 @translation(torch.ops.enginesmith.resample.default)
-def resample_in_onnx(image: TensorType, height: TensorType | int, width: TensorType | int, kernel: str) -> TensorType:
-    """The form of `antialiased_linear_levels` and `antialiased_cubic_levels`."""
+def resample_in_onnx(
+    image: TensorType, height: TensorType | int, width: TensorType | int, kernel: str, arithmetic: str
+) -> TensorType:
+    """The form of `resampled`."""
     given: Any = image
 
     def one_pass(size: Any, rows: Value) -> Value:
         new = constant(size) if isinstance(size, int) else node("Squeeze", Value(size))
-        return filtered(rows, Side(size_of(rows, 1), new, constant(0), new), kernel, "torch")
+        return filtered(rows, Side(size_of(rows, 1), new, constant(0), new), kernel, cast(Arithmetic, arithmetic))
 
     pixels: Any = width_first(as_float(Value(given)), partial(one_pass, height), partial(one_pass, width)).value
     return pixels
 
 
-def _has_levels(self: Tensor, *_: object) -> bool:
-    return self.dtype == torch.uint8
+def resampled(kernel: str, self: Tensor, size: Sequence[int]) -> Tensor:
+    """`interpolate` with `antialias`, for uint8 or float32. Each new pixel reads only a window of old ones."""
+    arithmetic = "float" if self.is_floating_point() else "torch"
+    return _resample(self.permute(0, 2, 3, 1), size[0], size[1], kernel, arithmetic).to(self.dtype)
 
 
-@rewrite(_aten._upsample_bilinear2d_aa.vec, when=_has_levels)
-def antialiased_linear_levels(
-    self: Tensor, output_size: Sequence[int], align_corners: bool, factors: Sequence[float] | None
-) -> Tensor:
-    """PyTorch resizes uint8 with weights in int16, and rounds each pass."""
-    return _levels("bilinear", self, output_size, align_corners, factors)
-
-
-@rewrite(_aten._upsample_bicubic2d_aa.vec, when=_has_levels)
-def antialiased_cubic_levels(
-    self: Tensor, output_size: Sequence[int], align_corners: bool, factors: Sequence[float] | None
-) -> Tensor:
-    """As for `antialiased_linear_levels`."""
-    return _levels("bicubic", self, output_size, align_corners, factors)
-
-
-def _levels(kernel: str, self: Tensor, size: Sequence[int], align: bool, factors: Sequence[float] | None) -> Tensor:
-    if align or factors:
-        raise NotImplementedError("antialiased resizing of uint8 is exported for a `size`, without `align_corners`")
-    return _resample(self.permute(0, 2, 3, 1), *size, kernel).to(torch.uint8)
+@substitute(patches.RESIZED_SIZE)
+def resized_size(
+    original: Callable[..., list[int]],
+    image_size: Sequence[int],
+    size: Sequence[int] | None,
+    max_size: int | None = None,
+    **options: bool,
+) -> list[int]:
+    """The same sizes, with no branch."""
+    if not any(isinstance(edge, torch.SymInt) for edge in image_size):
+        return original(image_size, size, max_size, **options)
+    fixed = original((1, 1), size, max_size, **options)  # It also refuses wrong arguments.
+    if size is None:
+        return [fixed[0] * edge // torch.sym_max(*image_size) for edge in image_size]
+    if len(size) > 1:
+        return fixed
+    edges = [size[0] * edge // torch.sym_min(*image_size) for edge in image_size]
+    if max_size is None:
+        return edges
+    return [torch.sym_min(edge, max_size * edge // torch.sym_max(*edges)) for edge in edges]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from pipeline.config import IMAGE_AXES
 from pipeline.contract.program import NoProgram
 from pipeline.errors import EnginesmithError, StageError, without_folders
 
@@ -23,10 +24,12 @@ class Untraceable(StageError):
 def as_failure(error: EnginesmithError) -> EnginesmithError:
     """The error for a config that asks for steps around the model, whose build cannot go on without a program."""
     kind = StageError if isinstance(error, Untraceable) else type(error)
-    return kind(
-        error.cause.replace(BETWEEN, "the code before and after the model"),
-        error.remedy.replace(", or leave that part out with `components`", ""),
-    )
+    remedy = error.remedy.replace(", or leave that part out with `components`", "")
+    if any(axis in error.headline for axis in IMAGE_AXES) and "torch.where" in remedy:
+        remedy += " Compute a size from integers with min, max and //, as in `height * 640 // max(height, width)`."
+    elif any(axis in error.headline for axis in IMAGE_AXES) and not remedy:
+        remedy = f"Fix that, or leave such photos out with axes.{' and axes.'.join(IMAGE_AXES)}."
+    return kind(error.cause.replace(BETWEEN, "the code before and after the model"), remedy)
 
 
 def no_program(error: EnginesmithError) -> NoProgram:
