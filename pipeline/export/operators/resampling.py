@@ -80,13 +80,17 @@ def resized_size(
     **options: bool,
 ) -> list[int]:
     """The same sizes, with no branch."""
-    if not any(isinstance(edge, torch.SymInt) for edge in image_size):
-        return original(image_size, size, max_size, **options)
-    fixed = original((1, 1), size, max_size, **options)  # It also refuses wrong arguments.
+    original((1, 1), size, max_size, **options)  # It refuses wrong arguments.
+    return sizes_without_branch(image_size, size, max_size)
+
+
+def sizes_without_branch(image_size: Sequence[int], size: Sequence[int] | None, max_size: int | None) -> list[int]:
+    """The height and the width that torchvision's `resize` gives, for its arguments of these names."""
     if size is None:
-        return [fixed[0] * edge // torch.sym_max(*image_size) for edge in image_size]
+        assert max_size is not None
+        return [max_size * edge // torch.sym_max(*image_size) for edge in image_size]
     if len(size) > 1:
-        return fixed
+        return list(size)
     edges = [size[0] * edge // torch.sym_min(*image_size) for edge in image_size]
     if max_size is None:
         return edges
