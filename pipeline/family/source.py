@@ -63,9 +63,15 @@ class Source:
         return [label for label in self.files if "weights" in label]
 
     @property
+    def functions(self) -> list[str]:
+        """The user's functions that loading imports, as the config names them. Not public."""
+        named = self.model.factory, self.model.sample, self.config.preprocess, self.config.postprocess
+        return [reference for reference in named if reference]
+
+    @property
     def has_code(self) -> bool:
         """Whether loading runs code that may read anything. Not public."""
-        return bool(self.model.factory or self.model.sample or not self.complete)
+        return bool(self.functions or not self.complete)
 
     @property
     def is_declared(self) -> bool:

@@ -110,8 +110,7 @@ def find_model(config: Config, root: Path, digests: Digests, *, on_cluster: bool
     installation.assert_installed("loading a model")
     evaluation_data = find_evaluation_data(config, digests)
     source = registry.locate(config, root)
-    references = filter(None, (source.model.factory, source.model.sample, config.preprocess, config.postprocess))
-    places = [Path(reference.rpartition(":")[0]) for reference in references]
+    places = [Path(reference.rpartition(":")[0]) for reference in source.functions]
     try:
         groups = {**source.files, CODE: [path for path in places if path.is_absolute()]}
         groups[_INPUTS] = declared_inputs.input_files(source.model.inputs or ())

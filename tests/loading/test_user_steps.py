@@ -154,6 +154,13 @@ def test_the_functions_files_are_in_the_steps_keys(tmp_path):
     assert str(tmp_path) not in str(first)
 
 
+def test_a_model_with_a_function_of_the_users_is_loaded_on_every_run(tmp_path):
+    path = tmp_path / "head.onnx"
+    torch.onnx.export(Head().eval(), (torch.rand(1, 3, 12, 16),), path, dynamo=False)
+    assert loaded(tmp_path, {"model": str(path)})[1].is_declared
+    assert not loaded(tmp_path, {"model": str(path), **named(postprocess="best_boxes")})[1].is_declared
+
+
 def test_the_default_range_takes_ordinary_photos_unless_a_batch_of_them_is_too_large():
     config = Config.model_validate({"end_to_end": True, "axes": {"image_width": {"max": 4000}}})
     ranges = photos.ranges(config)
