@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import GenerationMixin
 
 from pipeline.config import AxisConfig
 from pipeline.contract.components import ComponentSpec
@@ -60,6 +61,8 @@ def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Map
             f"Set axes.seq_len.max to {max(vision.sizes.tokens, 1) + 2} or more.",
         )
     has_3d_positions = vision.layout.merge is not None and hasattr(model.base_model, "get_rope_index")
+    if not has_3d_positions and _numbers_tokens_itself(model):
+        raise unsupported(model, "its `generate` numbers the tokens by a rule of its own")
     layout = dataclasses.replace(vision.layout, has_3d_positions=has_3d_positions, types=_token_types(model))
     wiring = {**cached.wiring, PICTURES: dataclasses.asdict(layout)}
     if layout.types:
@@ -75,8 +78,8 @@ def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Map
     encode = functools.partial(encoded, model, layout, whole_processor)
     step = PictureStep(text.module, layout)
     parts = {
-        VISION: Part(vision.module, unused=[model.get_decoder()], occasional_axis=PICTURE_LEN),
-        "model": Part(step, unused=vision.children, interface=with_token_axes, occasional_axis=IMAGE_LEN),
+        VISION: Part(vision.module, unused=vision.text_children, occasional_axis=PICTURE_LEN),
+        "model": Part(step, unused=vision.own_children, interface=with_token_axes, occasional_axis=IMAGE_LEN),
     }
     return dataclasses.replace(
         cached,
@@ -97,6 +100,13 @@ def _plain_files(cached: Subject, processor: Callable[[], Any], layout: PictureL
         logger.warning("`run` will need transformers and torch for this model, since here %s", error.cause)
         return {}
     return {} if whole is None else plain_picture_files(cached.files, whole, cached.model, layout)
+
+
+def _numbers_tokens_itself(model: PreTrainedModel) -> bool:
+    """Samples give the model its positions, so no comparison with them would show that."""
+    method = "_prepare_position_ids_for_generation"
+    is_overridden = getattr(type(model), method, None) is not getattr(GenerationMixin, method, None)
+    return is_overridden or hasattr(model.base_model, "get_rope_index")
 
 
 def _token_types(model: PreTrainedModel) -> TokenTypes | None:

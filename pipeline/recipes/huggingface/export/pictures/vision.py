@@ -43,8 +43,9 @@ class Vision:
     """A model's tower with its projector."""
 
     module: nn.Module
-    #: The children of the base model that it consists of.
-    children: list[nn.Module]
+    #: The children of the base model that only a picture calls, and those that only a text does.
+    own_children: list[nn.Module]
+    text_children: list[nn.Module]
     layout: PictureLayout
     sizes: PictureSizes
 
@@ -106,7 +107,10 @@ def _tried(model: PreTrainedModel, layout: PictureLayout, sizes: PictureSizes) -
         raise unsupported(model, f"its {type(children[0]).__name__} computes more than a tower of its kind does")
     if layout.tiles:
         sizes = dataclasses.replace(sizes, tokens=expected.shape[1])
-    return Vision(module, children, layout, sizes)
+    with _called_children(base) as of_text:
+        model(input_ids=torch.full((1, 2), int(layout.token == 0)))
+    own_children = [child for child in children if child not in of_text]
+    return Vision(module, own_children, [child for child in of_text if child not in children], layout, sizes)
 
 
 def _processed(model: PreTrainedModel, processor: BaseImageProcessor | None) -> Mapping[str, Tensor]:
@@ -152,11 +156,17 @@ def _grid_sizes(model: PreTrainedModel, processor: BaseImageProcessor | None, mo
 
 @contextlib.contextmanager
 def _called_children(module: nn.Module) -> Iterator[list[nn.Module]]:
-    """A list that gains each child as it is called."""
+    """A list that gains each child when it, or any module within it, is first called."""
     called: list[nn.Module] = []
+
+    def note(child: nn.Module, *_: object) -> None:
+        if child not in called:
+            called.append(child)
+
     with contextlib.ExitStack() as stack:
         for child in module.children():
-            stack.enter_context(child.register_forward_pre_hook(lambda child, _: called.append(child)))
+            for inner in child.modules():
+                stack.enter_context(inner.register_forward_pre_hook(functools.partial(note, child)))
         yield called
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pipeline.errors import InputError
 from pipeline.recipes.huggingface.runtime.pictures.resizing import Pixels, Resizing
 
-#: transformers refuses a picture that is more times as long as it is wide.
+#: Qwen-VL's processor refuses a picture that is more times as long as it is wide. Others would fill the memory.
 _MOST_SLENDER = 200
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pipeline.errors import InputError, summary
+from pipeline.errors import InputError, listing, summary
 from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
 from pipeline.recipes.huggingface.runtime.pictures.calls import called_with, seeing
-from pipeline.recipes.huggingface.runtime.pictures.layout import VISION, PictureLayout
+from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS, VISION, PictureLayout
 from pipeline.recipes.huggingface.runtime.pictures.prompts import message_of, without_template
 
 if TYPE_CHECKING:
@@ -71,6 +72,12 @@ def library_inputs(
             f"the model's processor does not take this question: {summary(error)}", "Give it another text or picture."
         ) from error
     names = ["input_ids", *layout.arguments, *([layout.types.argument] if layout.types else [])]
+    known = {*names, *TYPE_ARGUMENTS, "attention_mask", "labels"}
+    others = sorted(given.keys() & inspect.signature(model.forward).parameters.keys() - known)
+    if others:
+        raise InputError(
+            f"the model's processor gives {listing(others)}, which this bundle does not take.", "Run it in PyTorch."
+        )
     inputs = {name: torch.as_tensor(given[name]) for name in names if name in given}
     if pictures and layout.tiles == "stacked":
         inputs.pop("pixel_attention_mask", None)
