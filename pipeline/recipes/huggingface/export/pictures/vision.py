@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -81,9 +82,11 @@ def vision_of(model: PreTrainedModel, processor: BaseImageProcessor | None, most
         if layout.tiles is None:
             return _tried(model, layout, _grid_sizes(model, processor, most))
         return _tried(model, layout, _tile_sizes(model, layout, given))
+    except InputError:
+        raise
     except (*REFUSALS, AttributeError, TypeError, KeyError) as error:
-        cause = f"its tower takes neither plain tiles nor a grid of patches ({summary(error)})"
-        raise unsupported(model, cause) from error
+        taken = "a tile" if layout.tiles else "a grid of patches"
+        raise unsupported(model, f"its tower fails on {taken} of its own size, with {summary(error)}") from error
 
 
 @torch.no_grad()
@@ -140,7 +143,8 @@ def _tile_sizes(model: PreTrainedModel, layout: PictureLayout, given: Mapping[st
         return PictureSizes((1, 1, *tile) if layout.tiles == "stacked" else (1, *tile), 0)
     # The model takes as many of these as the picture's size calls for. A slender one has few tokens.
     edge = tile[-1]
-    count = 1 + max(height * width for height, width in model.config.image_grid_pinpoints) // edge**2
+    grids = model.config.image_grid_pinpoints
+    count = 1 + max(math.ceil(height / edge) * math.ceil(width / edge) for height, width in grids)
     return PictureSizes((1, count, *tile), 0, image_size=(edge // 2, 2 * edge))
 
 
