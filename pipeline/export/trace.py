@@ -285,3 +285,12 @@ def generic_example(domain: Domain) -> int:
         return all(size > 1 for size in sizes.values()), inside, len(set(sizes.values())), sum(sizes.values())
 
     return max(range(len(domain.observed)), key=merit)
+
+
+def with_two_tokens(example: Tensors) -> dict[str, torch.Tensor]:
+    """With zeros in place of each empty tensor, which cannot be traced. A picture may leave no room for a cache."""
+    filled = dict(example)
+    for name, tensor in example.items():
+        if not tensor.numel():
+            filled[name] = tensor.new_zeros([size or 2 for size in tensor.shape])
+    return filled

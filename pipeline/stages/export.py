@@ -195,6 +195,8 @@ def _trace(captured: Captured, spec: ComponentSpec, folder: Path) -> Layout:
     ranges = {axis: captured.summary.ranges[axis] for axis in axes_of(spec.inputs)}
     domain = Domain(ranges, found.derived, [sizes_of(spec.inputs, sample.shapes) for sample in samples])
     example = {key: arrays.to_tensor(value) for key, value in samples[trace.generic_example(domain)].inputs.items()}
+    if spec.token_axes:
+        example = trace.with_two_tokens(example)
     module = _as_captured(captured, spec)
     with precision.narrowed(module, spec, hollow=not _may_bake_weights(captured)):
         given = captured.model.load().parts[spec.name].graph

@@ -228,3 +228,12 @@ def test_pictures_calibrate_a_quantized_model(tmp_path):
     settings = {"quantize": "int8", "data": f"{__name__}:examples", "quality": {"min": 0.5}}
     out, _ = seeing.built(seeing.llava, tmp_path, **settings)
     assert open_contents(out / "onnx").metadata.quantize.keys() == {"vision", "model"}
+
+
+@pytest.mark.slow
+def test_a_picture_may_fill_most_of_the_prompt(tmp_path):
+    out, original = seeing.built(seeing.llava, tmp_path, axes={"seq_len": {"max": 8}}, batch_size=[1, 1, 2])
+    ids = torch.tensor([[9, 3, 3, 3, 3, 20], [9, 21, 3, 3, 3, 3]])
+    options = {"pixel_values": torch.randn(2, 3, 16, 16), "max_new_tokens": 3}
+    with load_bundle(out / "onnx") as loaded:
+        assert loaded.model().generate(ids, **options).tolist() == original.generate(ids, **options).tolist()
