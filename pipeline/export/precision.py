@@ -244,7 +244,8 @@ class _Filling(TorchFunctionMode):
         # Rounding the rows that are picked gives the same as rounding the whole table, which may take a gigabyte.
         if name == "__getitem__" and id(args[0]) in self.originals:
             return _cast(func(self.originals[id(args[0])], *args[1:]), args[0].dtype)
-        if func is nn.functional.embedding and id(args[1]) in self.originals and not (kwargs or {}).get("max_norm"):
+        only_picks = name == "embedding" and len(args) == 2 and not (kwargs or {}).get("max_norm")
+        if only_picks and id(args[1]) in self.originals:
             return _cast(func(args[0], self.originals[id(args[1])], **kwargs or {}), args[1].dtype)
         if name not in DESCRIBING:
             args, kwargs = torch_private.tree_map(filled, (args, kwargs))
