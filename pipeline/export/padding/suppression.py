@@ -126,7 +126,11 @@ def suppress(
     if float(rounded) > limit:
         rounded = np.nextafter(rounded, np.float32(-np.inf))
     body = _turn(corners, areas, scores, classes, places, rounded)
-    return op.Loop(turns, op.Constant(value=ir.tensor(np.array(True))), states, body=body)
+    result = op.Loop(turns, op.Constant(value=ir.tensor(np.array(True))), states, body=body)
+    # torch 2.13's exporter repeats the first two inputs before the variadic ones.
+    result.producer().resize_inputs(3)
+    result.producer().replace_input_with(2, states)
+    return result
 
 
 def _turn(

@@ -8,6 +8,7 @@ from pipeline import load_bundle
 from pipeline.contract.tensors import Padding, TensorSpec
 from pipeline.errors import InputError, StageError, VerificationError
 from pipeline.export.padding import calls
+from tests.export.program import models
 from tests.export.workbench import Formula, run_module
 
 
@@ -98,3 +99,35 @@ def test_a_branch_that_gives_something_else_for_no_results_is_refused(tmp_path):
 def test_without_the_key_the_refusal_gives_its_line(tmp_path):
     with pytest.raises(StageError, match="Add the line `max_results: 300`"):
         built(tmp_path, centred(0), max_results=None)
+
+
+class Selecting(torch.nn.Module):
+    def forward(self, x):
+        return x[x[..., 0] > 0.5]
+
+
+def test_a_program_goes_on_from_a_components_padded_rows(tmp_path):
+    def function(model, x):
+        rows = model.step(model.mix(x))
+        torch._check(rows.shape[0] != 19)
+        return {"sums": rows.sum(1), "best": rows[rows[:, 1] > 0]}
+
+    settings = {"layers": {"step": Selecting()}, "max_results": 19}
+    exported = models.build(tmp_path, function, batch, {}, **settings)
+    program = models.program_in(exported)
+    assert [tensor.padding for tensor in program.outputs] == [Padding(0, "count"), Padding(0, "count_1"), None, None]
+    model = exported.subject.model
+    towards = model.mix.weight[0].detach() * 100
+    with load_bundle(tmp_path / "out/engines") as bundle, torch.no_grad():
+
+        def inputs(count):
+            return torch.randn(2, 10, 6) + towards * torch.where(torch.arange(20).view(2, 10, 1) < count, 1, -1)
+
+        for x in map(inputs, (0, 6)):
+            actual = bundle.run({"x": x.numpy()})
+            for name, tensor in model(x=x).items():
+                np.testing.assert_allclose(actual[name], tensor, rtol=1e-4, atol=1e-4, strict=True)
+        with pytest.raises(InputError, match="checks fails"):
+            bundle.run({"x": inputs(19).numpy()})
+        with pytest.raises(InputError, match="step has 20 results"):
+            bundle.run({"x": inputs(20).numpy()})

@@ -1,8 +1,13 @@
 """torchvision's suppression, and its detectors with their own postprocessing."""
 
+import numpy as np
 import pytest
 import torch
 
+from pipeline import load_bundle
+from pipeline.config import load_config
+from pipeline.family import registry
+from pipeline.family.installed import family_named
 from pipeline.family.subject import Subject
 from tests.export.padding.graphs import LENGTH, PaddedGraph, with_positive_rows
 from tests.export.workbench import run_subject
@@ -30,6 +35,49 @@ def test_suppression_keeps_torchvisions_boxes_in_its_order():
     assert "NonMaxSuppression" not in graph.operators
     for count in [*range(LENGTH + 1)] * 5:
         graph.assert_matches(with_positive_rows(LENGTH, count))
+
+
+class Head(torch.nn.Module):
+    """As YOLO's: at each place, a box's centre and size, and the scores of two classes."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = torch.nn.Conv2d(3, 6, 8, 8)
+
+    def forward(self, images):
+        found = (self.conv(images) * 4).flatten(2).sigmoid()
+        return torch.cat([found[:, :4] * SIZE, found[:, 4:]], 1)
+
+
+def decode(output):
+    from torchvision.ops import batched_nms, box_convert
+
+    rows = output[0].T
+    rows = rows[rows[:, 4:].amax(1) > 0.8]
+    if not rows.shape[0]:
+        return {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 4].long()}
+    boxes = box_convert(rows[:, :4], "cxcywh", "xyxy")
+    scores, labels = rows[:, 4:].max(1)
+    keep = batched_nms(boxes, scores, labels, 0.45)[:20]
+    return {"boxes": boxes[keep], "scores": scores[keep], "labels": labels[keep]}
+
+
+def test_an_onnx_file_with_a_function_that_suppresses_builds_for_rtx(tmp_path):
+    path = tmp_path / "yolo.onnx"
+    names = {"input_names": ["images"], "output_names": ["output0"]}
+    torch.onnx.export(Head().eval(), (torch.rand(1, 3, SIZE, SIZE),), path, dynamo=False, **names)
+    source = registry.locate(*load_config({"model": str(path)}, cwd=tmp_path))
+    settings = {"model": {"path": str(path)}, "batch_size": 1, "postprocess": f"{__name__}:decode", "max_results": 20}
+    run_subject(tmp_path / "built", family_named("onnx").load(source), recipe="onnx", **settings)
+    with load_bundle(tmp_path / "built/out/onnx") as bundle, torch.no_grad():
+        for images, finds in ((torch.randn(1, 3, SIZE, SIZE), True), (torch.zeros(1, 3, SIZE, SIZE), False)):
+            outputs = bundle.run({"images": images.numpy()})
+            expected = decode(Head()(images))
+            assert outputs.keys() == expected.keys()
+            assert bool(len(outputs["boxes"])) == finds
+            for name, tensor in expected.items():
+                np.testing.assert_allclose(outputs[name], tensor, atol=1e-4, strict=True)
 
 
 class Levels(torch.nn.Module):
