@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import log
-from pipeline.contract.metadata import Metadata
+from pipeline.contract.metadata import Metadata, schema_of
 from pipeline.contract.program import HAS_KV_CACHE, NoProgram, Program
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.stages.capture import Captured, warm_up
@@ -142,4 +142,5 @@ def with_program(metadata: Metadata, exported: Exported) -> Metadata:
     if exported is None:
         return metadata
     program = exported.program if isinstance(exported, StoredProgram) else exported
-    return metadata.updated(program=program.to_json())
+    whole = metadata.updated(program=program.to_json())
+    return whole.updated(schema_version=schema_of(whole))

@@ -140,15 +140,17 @@ def _turn(
     nodes: list[ir.Node] = []
 
     def add(operator: str, *operands: ir.Value, **attributes: int | ir.TensorProtocol) -> ir.Value:
-        nodes.append(ir.node(operator, operands, attributes))
-        return nodes[-1].outputs[0]
+        # With the usual names, it would get the types of the outer graph's values.
+        result = ir.Value(name=f"suppress/{len(nodes)}")
+        nodes.append(ir.node(operator, operands, attributes, outputs=[result]))
+        return result
 
     def constant(value: float, dtype: Callable[[float], np.generic]) -> ir.Value:
         return add("Constant", value=ir.tensor(np.array(dtype(value))))
 
-    turn = ir.val("turn", ir.DataType.INT64, ir.Shape([]))
-    goes_on = ir.val("goes_on", ir.DataType.BOOL, ir.Shape([]))
-    states = ir.val("states", ir.DataType.INT32, ir.Shape([None]))
+    turn = ir.val("suppress/turn", ir.DataType.INT64, ir.Shape([]))
+    goes_on = ir.val("suppress/goes_on", ir.DataType.BOOL, ir.Shape([]))
+    states = ir.val("suppress/states", ir.DataType.INT32, ir.Shape([None]))
     is_open = add("Equal", states, constant(_OPEN, np.int32))
     best = add("ArgMax", add("Where", is_open, scores, constant(-np.inf, np.float32)), axis=0, keepdims=1)
     sides = []
