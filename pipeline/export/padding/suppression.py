@@ -121,6 +121,7 @@ def suppress(
     left, top, right, bottom = corners
     areas = op.Mul(op.Sub(right, left), op.Sub(bottom, top))
     places = op.Range(op.Constant(value_int=0), op.Size(scores), op.Constant(value_int=1))
+    places = op.Cast(places, to=ir.DataType.INT32)
     # torchvision compares an overlap in fp32 with a limit in float64.
     rounded = np.float32(limit)
     if float(rounded) > limit:
@@ -152,7 +153,10 @@ def _turn(
     goes_on = ir.val("suppress/goes_on", ir.DataType.BOOL, ir.Shape([]))
     states = ir.val("suppress/states", ir.DataType.INT32, ir.Shape([None]))
     is_open = add("Equal", states, constant(_OPEN, np.int32))
-    best = add("ArgMax", add("Where", is_open, scores, constant(-np.inf, np.float32)), axis=0, keepdims=1)
+    open_scores = add("Where", is_open, scores, constant(-np.inf, np.float32))
+    # Of equal scores the first wins, as in torchvision. TensorRT's ArgMax does not promise that.
+    is_highest = add("Equal", open_scores, add("ReduceMax", open_scores))
+    best = add("ReduceMin", add("Where", is_highest, places, constant(np.iinfo(np.int32).max, np.int32)))
     sides = []
     for low, high in (corners[0::2], corners[1::2]):
         side = add("Sub", add("Min", high, add("Gather", high, best)), add("Max", low, add("Gather", low, best)))
