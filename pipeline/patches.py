@@ -53,6 +53,11 @@ BRANCH_ON_A_SIZE = Patch(
     "torch 2.13",
     "It takes neither side of `if boxes.numel() == 0`, which nearly all code after a selection asks.",
 )
+LEAST_OF_A_NEW_SIZE = Patch(
+    ("torch._library.fake_impl:FakeImplCtx.create_unbacked_symint",),
+    "torch 2.13",
+    "With it, torchvision has the tracer assume that `nms` keeps two boxes or more.",
+)
 TRACEBACK_FRAMES = Patch(
     ("torch.fx.proxy:TracerBase._filter_traceback_frames",),
     "torch 2.13",

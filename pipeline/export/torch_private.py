@@ -14,6 +14,7 @@ import torch.fx.experimental._config as shapes_config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -55,6 +56,7 @@ def guards_at_every_size() -> Iterator[None]:
     with (
         shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         patches.applied(patches.FLOOR_DIVISION_GUARD, lambda _: lambda environment, expression: expression),
+        patches.applied(patches.LEAST_OF_A_NEW_SIZE, lambda _: FakeImplCtx.new_dynamic_size),
         patches.applied(patches.SLICE_BOUND, lambda stock: functools.partial(_slice_index, stock)),
     ):
         yield
