@@ -6,6 +6,9 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from pipeline.config import Config
+from pipeline.family.source import Source
+from pipeline.recipes.huggingface.recipe import load, locate
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface import families
 
@@ -135,8 +138,9 @@ def saved(make, folder):
 def built(make, folder, **settings):
     """The output folder, and the model. Its checkpoint is in `model`."""
     original = saved(make, folder / "model")
-    subject = families.subject_in(folder / "model", kv_cache=True)
     settings = {"engine": False, "batch_size": 1, "model": {"path": str(folder / "model")}} | settings
+    config = Config.model_validate({"model": settings["model"], "kv_cache": True, "axes": settings.get("axes", {})})
+    subject = load(locate(Source("huggingface", folder / "model", config, folder)))
     run_subject(folder, subject, recipe="huggingface", kv_cache=True, **settings)
     return folder / "out", original
 

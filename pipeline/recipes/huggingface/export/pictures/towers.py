@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.wiring.calls import patched
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -27,10 +29,6 @@ class TileTower(nn.Module):
         return {"features": features[None]}
 
 
-class _Projected(Exception):
-    """Ends a call that has computed what was wanted of it. Its argument is that."""
-
-
 class ArrangedTileTower(nn.Module):
     """For a model whose `get_image_features` goes on to lay out a picture's tiles by its size.
 
@@ -42,15 +40,20 @@ class ArrangedTileTower(nn.Module):
         self.model = model.base_model
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
-        def stop(_module: nn.Module, _inputs: object, features: Tensor) -> None:
-            raise _Projected(features)
+        model = self.model
+        projected = []
 
-        try:
-            with self.model.multi_modal_projector.register_forward_hook(stop):
-                self.model.get_image_features(pixel_values, [], return_dict=True)
-        except _Projected as projected:
-            return {"features": torch.cat([*projected.args, self.model.image_newline[None, None]], 1)}
-        raise ValueError("get_image_features does not call the projector")
+        def take(_module: nn.Module, _inputs: object, features: Tensor) -> Tensor:
+            projected.append(features)
+            return features[:0]
+
+        # It is told of no picture, and is left with no tile to lay out.
+        with (
+            model.multi_modal_projector.register_forward_hook(take),
+            patched(model, "pack_image_features", lambda *_, **__: ([], None)),
+        ):
+            model.get_image_features(pixel_values, [], return_dict=True)
+        return {"features": torch.cat([*projected, model.image_newline[None, None]], 1)}
 
 
 class StackedTileTower(nn.Module):
