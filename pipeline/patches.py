@@ -129,6 +129,11 @@ LINSPACE = Patch(
 )
 ISTFT = Patch(("torch:istft",), "torch 2.13", "It reads the window's values, and has no stock translation.")
 MAX_POOL_1D = Patch(("torch:max_pool1d",), "torch 2.13", "It would fix the length.")
+POOLING = Patch(
+    (*(f"torch.nn.functional:avg_pool{rank}d" for rank in (1, 2, 3)), "torch:max_pool2d", "torch:max_pool3d"),
+    "torch 2.13",
+    "It would fix a size that serves as its window's.",
+)
 ADAPTIVE_AVG_POOL_1D = Patch(
     ("torch.nn.functional:adaptive_avg_pool1d",), "torch 2.13", "It would fix the size of its result."
 )

@@ -33,6 +33,17 @@ def averages(_, x):
     ]
 
 
+def windows_as_long_as_a_side(_, x):
+    image = image_of(x)
+    return [
+        functional.max_pool1d(x.mT, x.size(1)),
+        functional.avg_pool1d(x.mT, kernel_size=x.size(1), stride=1),
+        functional.avg_pool2d(image, image.shape[2:]),
+        functional.max_pool2d(image, (image.shape[2], 3), (1, 2), (0, 1)),
+        functional.avg_pool3d(image[:, None], image.shape[1:], count_include_pad=False),
+    ]
+
+
 def reductions_of_all(_, x):
     return [
         *(x.amax(), x.amin(), x.amax(keepdim=True), x.amin((), True), x.sum().amax(), x.aminmax(), x.aminmax(dim=1)),
@@ -117,7 +128,7 @@ def factors_from_sizes(model, x):
 @pytest.mark.parametrize(
     "function",
     [
-        *(averages, reductions_of_all, einsums, sizes_in_tensors),
+        *(averages, windows_as_long_as_a_side, reductions_of_all, einsums, sizes_in_tensors),
         *(pytest.param(function, marks=pytest.mark.slow) for function in (grid_samples, factors_from_sizes)),
     ],
 )

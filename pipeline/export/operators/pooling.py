@@ -39,9 +39,10 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """Its two-dimensional form keeps the length dynamic."""
-    settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    has_stride = not isinstance(stride, Sequence) or len(stride) > 0
+    settings = zip((1, 1, 0, 1), (kernel_size, stride if has_stride else kernel_size, padding, dilation), strict=True)
     kernel, step, pad, spacing = (
-        [flat, setting if isinstance(setting, int) else setting[0]] for flat, setting in settings
+        [flat, setting[0] if isinstance(setting, Sequence) else setting] for flat, setting in settings
     )
     return torch.max_pool2d(input.unsqueeze(-2), kernel, step, pad, spacing, ceil_mode).squeeze(-2)
 

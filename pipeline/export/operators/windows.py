@@ -1,16 +1,17 @@
-"""Pooling whose last window may reach past the image, or that has a divisor of its own."""
+"""Pooling whose last window may reach past the image, whose window is dynamic, or that has a divisor of its own."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pipeline.export.operators.table import rewrite
+from pipeline import patches
+from pipeline.export.operators.table import rewrite, substitute
 
 _aten = torch.ops.aten
 _AVERAGES = {1: _aten.avg_pool1d.default, 2: _aten.avg_pool2d.default, 3: _aten.avg_pool3d.default}
@@ -120,7 +121,31 @@ def _max_pool(
     return _MAXIMA[rank](_padded(self, pads, ends, -math.inf), kernels, steps, [0] * rank, gaps)
 
 
-def _for_each_side(setting: Sequence[int], rank: int) -> list[int]:
+@substitute(patches.POOLING)
+def pool_whole_sides(original: Callable[..., Tensor], *arguments: Any, **named: Any) -> Tensor:
+    """A window as long as a dynamic side, as in `max_pool2d(x, x.shape[2:])`, is a reduction along that side."""
+    given = dict(zip(("input", "kernel_size", "stride", "padding"), arguments, strict=False)) | named
+    rank = int(original.__name__[-2])
+    kernels = _for_each_side(given["kernel_size"], rank)
+    if not any(isinstance(kernel, torch.SymInt) for kernel in kernels):
+        return original(*arguments, **named)
+    input = given["input"]
+    pads = _for_each_side(given.get("padding", 0), rank)
+    stride = given.get("stride")
+    steps = _for_each_side(stride, rank) if isinstance(stride, int | torch.SymInt) or stride else list(kernels)
+    # With a divisor of its own, a mean would be wrong.
+    has_divisor = any(arguments[6:]) or named.get("divisor_override")
+    for dim in range(-rank, 0):
+        if not (pads[dim] or has_divisor) and statically_known_true(kernels[dim] == input.shape[dim]):
+            input = input.amax(dim, True) if original.__name__.startswith("max") else input.mean(dim, True)
+            kernels[dim] = steps[dim] = 1
+    others = {key: value for key, value in named.items() if key not in ("input", "kernel_size", "stride", "padding")}
+    return original(input, kernels, steps, pads, *arguments[4:], **others)
+
+
+def _for_each_side(setting: int | Sequence[int], rank: int) -> list[int]:
+    if not isinstance(setting, Sequence):
+        return [setting] * rank
     return [setting[side % len(setting)] for side in range(rank)]
 
 
