@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from tiny_settings import SETTINGS
 from transformers.models.auto import modeling_auto
 
 #: By `model_type`. Within a kind, roughly the most used first.
@@ -22,15 +25,31 @@ KINDS = {
     "Encoder-decoders": """t5 bart marian mt5 mbart pegasus m2m_100 umt5 blenderbot blenderbot-small plbart mvp led
         longt5 t5gemma""",
     "Vision": """vit resnet clip dinov2 siglip convnext convnextv2 swin swinv2 deit beit mobilenet_v2 mobilenet_v1
-        mobilevit efficientnet regnet segformer detr yolos dpt depth_anything dinov2_with_registers vit_msn poolformer
-        bit cvt levit focalnet data2vec-vision table-transformer conditional_detr ijepa""",
+        mobilevit efficientnet regnet segformer dinov2_with_registers vit_msn poolformer bit cvt levit focalnet
+        data2vec-vision ijepa""",
     "Speech": """whisper wav2vec2 hubert wavlm audio-spectrogram-transformer wav2vec2-bert wav2vec2-conformer
         data2vec-audio moonshine speech_to_text unispeech unispeech-sat sew""",
+    # Of these three kinds, all that transformers has.
+    "Object detection": """detr yolos rt_detr rt_detr_v2 d_fine rf_detr deformable_detr table-transformer
+        conditional_detr dab-detr deimv2 lw_detr pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 pp_ocrv5_mobile_det
+        pp_ocrv5_server_det pp_ocrv6_medium_det pp_ocrv6_small_det""",
+    "Semantic segmentation": """segformer upernet dpt beit mobilevit mobilevitv2 mobilenet_v2 data2vec-vision sapiens2
+        tipsv2_dpt""",
+    "Depth": "depth_anything dpt zoedepth glpn depth_pro prompt_depth_anything chmv2 tipsv2_dpt",
+    "Image-text-to-text": """llava smolvlm qwen2_vl qwen2_5_vl qwen3_vl gemma3 paligemma idefics3 internvl llava_next
+        llava_onevision mistral3 idefics2 aya_vision vipllava got_ocr2 deepseek_vl cohere2_vision lfm2_vl glm4v""",
 }
-#: An architecture gets the first of these heads that it has.
+#: The head of each architecture of these kinds.
+_HEAD_OF_KIND = {
+    "Object detection": "OBJECT_DETECTION",
+    "Semantic segmentation": "SEMANTIC_SEGMENTATION",
+    "Depth": "DEPTH_ESTIMATION",
+    "Image-text-to-text": "IMAGE_TEXT_TO_TEXT",
+}
+#: Any other architecture gets the first of these heads that it has.
 _HEADS = (
     *("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "CTC", "MASKED_LM", "CAUSAL_LM", "ZERO_SHOT_IMAGE_CLASSIFICATION"),
-    *("OBJECT_DETECTION", "DEPTH_ESTIMATION", "IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION"),
+    *("IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION"),
 )
 #: The most that a setting may be, by its name.
 _BOUNDS = {
@@ -47,13 +66,52 @@ _BOUNDS = {
 }
 
 
-def save_tiny(model_type: str, folder: Path) -> str:
-    """Write a checkpoint, and return the name of its class."""
-    tables = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
-    name = next(table[model_type] for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES) if model_type in table)
-    kind = getattr(transformers, name if isinstance(name, str) else name[0])
+#: A config that shrinks to no fewer parameters is not tried.
+_MOST_PARAMETERS = 60_000_000
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: str
+    model_type: str
+
+    @property
+    def name(self) -> str:
+        """That of its class, with the head."""
+        heads = [_HEAD_OF_KIND[self.kind]] if self.kind in _HEAD_OF_KIND else _HEADS
+        tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads]
+        tables.append(modeling_auto.MODEL_MAPPING_NAMES)
+        name = next(table[self.model_type] for table in tables if self.model_type in table)
+        return name if isinstance(name, str) else name[0]
+
+    @property
+    def model_class(self) -> Any:
+        return getattr(transformers, self.name)
+
+    @property
+    def flags(self) -> list[str]:
+        """What `enginesmith build` is given besides the model."""
+        return ["--kv-cache"] if self.kind == "Image-text-to-text" else []
+
+
+ARCHITECTURES = [Architecture(kind, name) for kind, names in KINDS.items() for name in names.split()]
+
+
+def save_tiny(architecture: Architecture, folder: Path) -> None:
+    """Write a checkpoint with random weights.
+
+    Raises:
+        ValueError: Its config does not shrink enough. transformers raises what it likes for one that is not valid.
+    """
+    config = _shrunk(architecture)
+    with torch.device("meta"):
+        count = architecture.model_class(copy.deepcopy(config)).num_parameters()
+    if count > _MOST_PARAMETERS:
+        raise ValueError(f"its config shrinks only to {count:,} parameters")
     torch.manual_seed(0)
-    model = kind(_shrunk(model_type))
+    model = architecture.model_class(config)
+    if architecture.kind in _HEAD_OF_KIND:
+        _draw_weights(model)
     model.save_pretrained(folder)
     if model.main_input_name in ("input_features", "input_values"):
         extractor = transformers.FEATURE_EXTRACTOR_MAPPING.get(
@@ -61,15 +119,32 @@ def save_tiny(model_type: str, folder: Path) -> str:
         )
         takes_stacked_frames = hasattr(model.config, "feature_projection_input_dim")
         (transformers.SeamlessM4TFeatureExtractor if takes_stacked_frames else extractor)().save_pretrained(folder)
-    return kind.__name__
 
 
-def _shrunk(model_type: str) -> Any:
-    kind = transformers.CONFIG_MAPPING[model_type]
-    extra = (
-        {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])} if hasattr(kind, "num_queries") else {}
-    )
-    return kind(**_changes(kind(**extra)))
+def _draw_weights(model: torch.nn.Module) -> None:
+    """These start training with heads of zeros, or layers under which an image fades out. No fault would show."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d | torch.nn.ConvTranspose2d):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    if norms and model.main_input_name == "pixel_values":
+        # Their statistics are those of one batch, as training would leave them.
+        model.eval()
+        for norm in norms:
+            norm.train().momentum = 1.0
+        with torch.no_grad():
+            model(pixel_values=torch.rand(4, 3, 224, 224) * 2 - 1)
+
+
+def _shrunk(architecture: Architecture) -> Any:
+    kind = transformers.CONFIG_MAPPING[architecture.model_type]
+    settings = SETTINGS.get(architecture.model_type, {}) if architecture.kind in _HEAD_OF_KIND else {}
+    shrunk = _changes(kind(**copy.deepcopy(settings)))
+    for key, value in settings.items():
+        # The settings of a tower or a backbone are laid over its shrunken ones.
+        is_part = isinstance(value, dict) and isinstance(shrunk.get(key), transformers.PreTrainedConfig)
+        shrunk[key] = shrunk[key].to_dict() | value if is_part else value
+    return kind(**shrunk)
 
 
 def _changes(config: Any) -> dict[str, Any]:
