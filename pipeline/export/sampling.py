@@ -42,8 +42,6 @@ CALM = 5e-6
 _LARGE = 1 << 28
 #: A ranked output keeps at least so many columns, whatever the budget.
 _LEAST_COLUMNS = 8
-#: The noise of rounded activations is drawn several times only for calls that give no more values, or the fewest.
-_MOST_REDRAWN = 1 << 22
 #: What a model raises for inputs that it does not take.
 REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
@@ -137,12 +135,10 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
         return Sample(sample.inputs, outputs, periods=sample.periods)
 
     def rounded(plain: Sample, sample: Sample) -> Sample:
-        others = [plain]
-        is_redrawn = _size(plain.outputs) <= max(_MOST_REDRAWN, min(_size(other.outputs) for other in unrounded))
-        for way in activations.perturbed(plain.outputs.values()) if is_redrawn else ():
+        errors = [errors_of(plain.outputs, sample, floors)]
+        for way in activations.perturbed(plain.outputs.values()):
             with way:
-                others.append(again(plain))
-        errors = (errors_of(other.outputs, sample, floors) for other in others)
+                errors.append(errors_of(again(plain).outputs, sample, floors))
         return with_own_errors(
             sample, *errors, {name: Errors.from_json(stored_errors) for name, stored_errors in plain.own_errors.items()}
         )

@@ -21,9 +21,11 @@ import quantization
 
 CASE = quantization.CASES["smollm2"]
 LEAST_SPEED_UP = 1.5
-#: Release e271ace took 44 minutes on two cores, for a quality of 0.878.
+#: Version 0.1.0 took 44 minutes on two cores, in fp16 for TensorRT-RTX, for a quality of 0.878.
 MOST_MINUTES = 11
 LEAST_QUALITY = 0.878
+#: The search stops a little above its budget, and so near that quality.
+BUDGET = 0.87
 PROMPT_TOKENS = 32
 #: As many as `generate.py` times.
 NEW_TOKENS = 128
@@ -43,7 +45,7 @@ def verdicts(scratch: Path, options: argparse.Namespace, repeats: int, log: IO[b
     folder.mkdir(parents=True, exist_ok=True)
     text = folder / "sentences.txt"
     text.write_text("\n".join(quantization.sentences()), encoding="utf-8")
-    flags = ["--quantize", "int4", "--data", text, "--min-quality", CASE.budgets["int4"]]
+    flags = ["--quantize", "int4", "--data", text, "--min-quality", BUDGET]
     minutes = seconds_to_build(options.decoder, folder / "int4", flags, scratch, log) / 60
     quality = json.loads((folder / "int4/engines/manifest.json").read_text())["quality"]
     share = json.loads((folder / "int4/onnx/export_metadata.json").read_text())["mixed_precision"]["share"]
