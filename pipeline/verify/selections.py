@@ -5,6 +5,7 @@ The samples may show only one of these: a trained detector finds nothing in nois
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,8 @@ from pipeline.store.samples import Arrays, Sample
 from pipeline.verify.gate import make_gate
 from pipeline.verify.proof import run_with_model_weights
 from pipeline.verify.replay import feed_of, own_errors
+
+logger = logging.getLogger(__name__)
 
 #: How many rows a selection that finds nothing is made to give. The next is for results beyond `max_results`.
 _FEW = (7, 1)
@@ -88,6 +91,12 @@ def verify_selections(
         spec, lines, layout.selections.branches, in_pytorch, in_graph, lambda sample: ranked(spec, module, [sample])[0]
     )
     compare_selections(selecting, samples, chosen)
+    if any(_is_always_empty(output, samples) for output in spec.outputs):
+        logger.warning(
+            "%s finds nothing in its samples. Its graph was compared on rows that it was made to select, but its "
+            "engine only on finding nothing too. Have `sample` give inputs in which it finds something.",
+            spec.name,
+        )
 
 
 def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: Mapping[str, float]) -> None:

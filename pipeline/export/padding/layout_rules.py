@@ -73,7 +73,7 @@ def slice_(call: Call) -> object:
     else:
         rows = taken(source.tensor, dim, start + torch.arange(source.tensor.shape[dim]) * step)
     if not call.has_new_size:
-        return rows
+        return resized(rows, dim, call.replay.sizes.bound(shape_of(call.node)[dim]))
     count = greater(end - start, 0)
     return Padded(rows, {dim: as_tensor(count if step == 1 else (count + step - 1) // step)})
 

@@ -88,7 +88,7 @@ def over_last_dimensions(call: Call) -> object:
 
 
 @rule("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution")
-@rule("group_norm", "native_group_norm", "_native_batch_norm_legit_no_training", "batch_norm", "prelu", "dropout")
+@rule("group_norm", "native_group_norm", "_native_batch_norm_legit_no_training", "batch_norm", "prelu")
 def over_a_batch(call: Call) -> object:
     """Only the batch may be padded. A convolution without one has its channels there, as its weight does."""
     tensors = [node for node in call.node.all_input_nodes if isinstance(value_of(node), Tensor)]

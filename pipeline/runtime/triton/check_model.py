@@ -33,6 +33,8 @@ class Rule:
     #: If it is a result: why it would hold NaN or, among integers, `failed_integer`.
     failure: str | None = None
     failed_integer: int | None = None
+    #: If it counts the rows of padded results: how many those hold.
+    max_results: int | None = None
     #: If it may be left out: the distribution to draw it from, or the file of the state's first values.
     noise: str | None = None
     first: str | None = None
@@ -115,6 +117,8 @@ def _check_values(rule: Rule, value: Array) -> None:
         for index in (int(value.min()), int(value.max())):
             if not least <= index <= greatest:
                 raise Refused(f"{rule.label} holds the index {index}, outside its table's {least}..{greatest}.")
+    if rule.max_results is not None and value.max() > rule.max_results:
+        raise Refused(f"{rule.label} has {value.max()} results, but was built with max_results: {rule.max_results}.")
     if rule.failure:
         failed = np.isnan(value) if rule.failed_integer is None else value == rule.failed_integer
         if failed.any():

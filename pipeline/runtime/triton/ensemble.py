@@ -99,6 +99,11 @@ class _Layout:
         if spec.assertions or watches_nan:
             for output in watched_outputs(spec, ())[:1]:
                 self.rules[made[output]] = _failure_rule(spec.name, made[output], spec.assertions or ())
+        for tensor in spec.outputs:
+            if tensor.padding:
+                count = made[tensor.padding.count]
+                most = int(tensor.shape[tensor.padding.dimension])
+                self.rules[count] = replace(self.rules.get(count, Rule(spec.name)), max_results=most)
 
     def converted(self, value: TensorSpec, wanted: TensorSpec) -> TensorSpec:
         """The value in another tensor's dtype and rank. A vector is a column for a model whose requests are joined."""
