@@ -70,7 +70,9 @@ def _weights(side: Side, first: Value | int, count: Value, kernel: str) -> tuple
     # Distances count in 1 / (2 * new) of an old pixel, and this many make a pixel of the kernel.
     stretch = 2 * node("Max", side.old, side.new)
     blocks = (count + (_BLOCK - 1)) // _BLOCK
-    window = node("Min", ((_BLOCK - 1) * side.old + radius * stretch) // side.new + 2, side.old)
+    # TensorRT bounds each size by itself, so `new` must not stand both above and below the line.
+    span = (_BLOCK - 1) * side.old // side.new + node("Max", 2 * radius * side.old // side.new, 2 * radius)
+    window = node("Min", span + 3, side.old)
     wanted = clipped(reshaped(arange(blocks * _BLOCK), -1, _BLOCK, 1) + first, 0, side.new - 1)
     centres = (2 * wanted + 1) * side.old
     starts = (node("Gather", centres, [0], axis=1) - radius * stretch) // (2 * side.new)
