@@ -27,7 +27,7 @@ _USUAL_SIZE = (480, 640)
 _LEAST_EDGE = 16
 #: The longer edge of 12 megapixels at 3:2.
 _MOST_EDGE = 4288
-#: By default, a batch holds no more pixels than so many of the largest photos. Each takes about 0.7 GB to resize.
+#: By default, a batch holds no more pixels than so many of the largest photos. Each takes up to 1 GB to resize.
 _MOST_PHOTOS = 4
 _GRAIN = 8
 
