@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import pipeline
 from pipeline import load_bundle
 from pipeline.config import Config, load_config
 from pipeline.errors import InputError, StageError, VerificationError
@@ -43,7 +44,7 @@ def loaded(tmp_path, settings):
     return family_named(source.recipe).load(source), source
 
 
-@pytest.mark.parametrize("prepare", ["prepare", "prepare_levels"])
+@pytest.mark.parametrize("prepare", [pytest.param("prepare", marks=pytest.mark.slow), "prepare_levels"])
 def test_a_program_runs_both_functions_on_photos_of_any_size(tmp_path, prepare):
     build(tmp_path, engine=True, preprocess=prepare, postprocess="places")
     with load_bundle(tmp_path / "out/onnx") as bundle, torch.no_grad():
@@ -59,6 +60,20 @@ def test_a_program_runs_both_functions_on_photos_of_any_size(tmp_path, prepare):
             bundle.run({"image": photos.drawn(2, 61, 20).numpy()})
 
 
+@pytest.mark.slow
+def test_a_module_that_is_handed_over_needs_no_sample_beside_preprocess(tmp_path):
+    functions = {"preprocess": f"{steps.__file__}:prepare", "postprocess": f"{steps.__file__}:scores"}
+    pipeline.build(functions, tmp_path / "out", model=classifier(), axes=SMALL, backend="onnxruntime")
+    image = photos.drawn(1, 33, 47)
+    with load_bundle(tmp_path / "out") as bundle, torch.no_grad():
+        expected = classifier()(steps.prepare(image)).softmax(-1)
+        np.testing.assert_allclose(bundle.run({"image": image.numpy()})["scores"], expected, rtol=1e-5)
+    # The export alone builds again, with the same ranges and no others.
+    pipeline.build({"end_to_end": True}, tmp_path / "out", axes=SMALL, backend="onnxruntime", steps="build,verify")
+    with pytest.raises(InputError, match=r"axes\.image_height\.max is set to 70"):
+        pipeline.build(None, tmp_path / "out", axes={"image_height": {"max": 70}}, steps="build")
+
+
 class Head(nn.Module):
     """Gives four numbers of a box and two scores at each of its places, as YOLO does."""
 
@@ -71,7 +86,9 @@ class Head(nn.Module):
         return self.conv(images).flatten(2)
 
 
-@pytest.mark.parametrize("axes", [{}, {2: "height", 3: "width"}], ids=["fixed", "any size"])
+@pytest.mark.parametrize(
+    "axes", [pytest.param({}, marks=pytest.mark.slow), {2: "height", 3: "width"}], ids=["fixed", "any size"]
+)
 def test_an_onnx_file_with_only_postprocess_keeps_its_own_inputs(tmp_path, axes):
     path = tmp_path / "head.onnx"
     names = {"input_names": ["images"], "output_names": ["output0"], "dynamic_axes": {"images": axes}}
