@@ -8,8 +8,11 @@ from pipeline import load_bundle
 from pipeline.contract.tensors import Padding, TensorSpec
 from pipeline.errors import InputError, StageError, VerificationError
 from pipeline.export.padding import calls
+from pipeline.runtime.contents import open_bundle
+from pipeline.runtime.triton.repository import write_repository
 from tests.export.program import models
 from tests.export.workbench import Formula, run_module
+from tests.runtime.triton.servers import InProcess, Refused, load_schema
 
 
 def batch(batch_size):
@@ -57,6 +60,18 @@ def test_callers_get_the_true_rows_or_none_and_never_a_cut(thresholded):
             with pytest.raises(InputError, match=r"(?s)has 20 results.*max_results: 16.*`max_results: 20`"):
                 run({"x": np.abs(x.numpy())})
     thresholded.assert_matches()
+
+
+def test_tritons_ensemble_gives_padded_rows_with_their_count_and_refuses_more(thresholded, tmp_path):
+    write_repository(open_bundle(thresholded.folder / "out/engines"), tmp_path, "peaks-")
+    server = InProcess(tmp_path, load_schema())
+    x = np.zeros((2, 10, 6), np.float32)
+    x[..., 0] = np.where(np.arange(20).reshape(2, 10) < 3, 50, -50)
+    outputs = server.infer("peaks-ensemble", {"x": x})
+    assert outputs["count"].tolist() == [3]
+    assert outputs["rows"][:, 0].tolist() == [50] * 3 + [0] * 13
+    with pytest.raises(Refused, match="has 20 results, but was built with max_results: 16"):
+        server.infer("peaks-ensemble", {"x": np.abs(x)})
 
 
 def test_a_sample_with_too_many_results_is_refused(tmp_path):
