@@ -154,7 +154,7 @@ def _proof_step(
     def prepare(values: Values) -> Job[None] | Done[None]:
         traced = values(exact)
         pending = data_of(traced, _Pending)
-        if len(names) == 1 and not (always or pending.probes or pending.branches or pending.selections["lines"]):
+        if len(names) == 1 and not (always or pending.probes or pending.branches or any(pending.selections.values())):
             return Done(None, "verify makes the same comparisons")
         samples = [captured.samples[name].record.sha256 for name in sorted(names)]
         inputs = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256, "samples": samples}
@@ -257,7 +257,7 @@ def _prove(
         _write(module, spec, traced, folder)
         place = locate_fault(module, spec, folder_spans(folder), with_errors(), limits)
         raise VerificationError(f"{error.cause}\n  {place}", error.remedy) from error
-    if layout.selections.lines:
+    if layout.selections.lines or layout.selections.branches:
         verify_selections(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
     if layout.branches:
         verify_branches(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)

@@ -25,7 +25,7 @@ from pipeline.compare import Errors
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.metadata import Metadata
-from pipeline.contract.tensors import TensorSpec, format_sizes, own_outputs, sizes_of
+from pipeline.contract.tensors import TensorSpec, counts_of, format_sizes, own_outputs, sizes_of
 from pipeline.errors import EnginesmithError, VerificationError, summary
 from pipeline.export import activations, capture, precision, reference, sampling
 from pipeline.export.axes import Sizes, around
@@ -113,7 +113,7 @@ class ProgramProof:
             self._samples.append(sample)
         assert_results_fit(NAME, self._spec.outputs, self._samples)
         gate = self._compare(self._samples)
-        if self._traced.selections:
+        if self._traced.selections or self._traced.branches or counts_of(self._spec.outputs):
             self._compare_selections()
         usual = self._whole.plan[0]
         compared = list(self._whole.plan)
@@ -191,7 +191,7 @@ class ProgramProof:
         selecting = Selecting(
             self._spec,
             [line for selection in selections.values() for line in selection.lines.values()],
-            [line for selection in selections.values() for line in selection.branches],
+            self._traced.branches,
             lambda sample: self._expected(cases[id(sample)]).outputs,
             in_graph,
             lambda sample: self._ranked([sample], [spec.in_fp32() for spec in self._components.values()])[0],

@@ -41,7 +41,7 @@ class Selecting:
     """A component or a program that selects rows, with what runs it on a sample's inputs."""
 
     spec: ComponentSpec
-    #: The lines of its selections, and those that ask whether anything was found.
+    #: The lines of its graph's selections, and those that ask whether anything was found.
     lines: Sequence[str]
     branches: Sequence[str]
     in_pytorch: Callable[[Sample], Arrays]
@@ -106,9 +106,12 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
         VerificationError: They differ, or there is no way to see a result.
     """
     name = selecting.spec.name
-    lines = list(dict.fromkeys(selecting.lines))
     sample = max(samples, key=lambda sample: sum(value.size for value in sample.outputs.values()))
     comparison = _Comparison(selecting, sample, samples, chosen)
+    # A selection that only steers a branch is not in the graph. Nor is one in a program's component.
+    watch = ForcingPyTorch({}, otherwise=_FEW[0])
+    comparison.expected(watch)
+    lines = list(dict.fromkeys([*selecting.lines, *watch.lines]))
     some = _compare_some(comparison, lines)
     unseen = [output.name for output in selecting.spec.outputs if _is_always_empty(output, samples)]
     if unseen and some is None:
@@ -129,8 +132,8 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             )
         if fault:
             raise VerificationError(
-                f"{name} does not match PyTorch where it finds nothing, in {fault}.\n  {empty_lines[0]}",
-                "Rewrite the code after that selection, or leave it out with `components`.",
+                f"{name} does not match PyTorch where it finds nothing, in {fault}.",
+                "Rewrite the code after its selections, or leave it out with `components`.",
             )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -50,16 +51,26 @@ def _forced(node: onnx.NodeProto, forced: str | int) -> list[onnx.NodeProto]:
 class ForcingPyTorch(torch_private.DispatchMode):
     """As `force_graph`, for the calls within the block. A mask goes by the first line that selects with it.
 
+    Args:
+        forcing: As for `force_graph`.
+        otherwise: What the selections of all other lines give.
+
     Attributes:
         has_changed: Whether some selection gave other rows than its mask says.
     """
 
-    def __init__(self, forcing: Forcing) -> None:
+    def __init__(self, forcing: Forcing, otherwise: int | None = None) -> None:
         super().__init__()
         self.has_changed = False
         self._forcing = forcing
+        self._otherwise = otherwise
         #: Each mask that has selected, with its values at the time and its line.
         self._seen: list[tuple[Tensor, Tensor, str]] = []
+
+    @property
+    def lines(self) -> list[str]:
+        """Those that have selected rows."""
+        return [line for _, _, line in self._seen]
 
     def __torch_dispatch__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
@@ -86,7 +97,10 @@ class ForcingPyTorch(torch_private.DispatchMode):
         return forced if int(forced.count_nonzero()) in written.shape else subscript
 
     def _mask(self, mask: Tensor) -> Tensor:
-        forced = self._forcing.get(self._line_of(mask))
+        # The graph has torchvision's suppression as one operator, without the selections in its loop over classes.
+        if any(frame.f_code.co_name == "_batched_nms_vanilla" for frame, _ in traceback.walk_stack(None)):
+            return mask
+        forced = self._forcing.get(self._line_of(mask), self._otherwise)
         if forced is None or (forced == "none") != bool(mask.any()):
             return mask
         self.has_changed = True

@@ -47,6 +47,8 @@ class TracedProgram:
     probes: list[Probe]
     #: By name, those of each graph that selects rows with a mask.
     selections: dict[str, Selections]
+    #: The lines that ask whether a selection found anything.
+    branches: list[str]
 
 
 def trace_program(
@@ -119,6 +121,7 @@ def trace_program(
         {name: draw.position for name, draw in noise.items()},
         [*traced.probes, *_probes_of(graphs.values(), formulas)],
         {name: graph.selections for name, graph in graphs.items() if graph.selections.lines},
+        [*traced.branches, *(line for graph in graphs.values() for line in graph.selections.branches)],
     )
 
 

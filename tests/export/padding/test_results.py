@@ -74,6 +74,7 @@ def test_tritons_ensemble_gives_padded_rows_with_their_count_and_refuses_more(th
         server.infer("peaks-ensemble", {"x": np.abs(x)})
 
 
+@pytest.mark.slow
 def test_a_sample_with_too_many_results_is_refused(tmp_path):
     with pytest.raises(InputError, match="has 20 results for one of its samples, but max_results is 16"):
         built(tmp_path, lambda model, x: above(model, x, -100.0))
@@ -101,6 +102,7 @@ def centred(fallback):
     return function
 
 
+@pytest.mark.slow
 def test_a_branch_for_no_results_builds_for_rtx(tmp_path):
     exported = built(tmp_path, centred(0), engine=True)
     assert exported.runs["model"].run({"x": np.full((2, 10, 6), -1, np.float32)})["output"].shape == (0, 6)
@@ -109,6 +111,11 @@ def test_a_branch_for_no_results_builds_for_rtx(tmp_path):
 def test_a_branch_that_gives_something_else_for_no_results_is_refused(tmp_path):
     with pytest.raises(VerificationError, match=r"(?s)where it finds nothing.*if not rows.numel\(\)"):
         built(tmp_path, centred(1))
+
+
+def test_a_selection_that_only_steers_a_branch_is_emptied_too(tmp_path):
+    with pytest.raises(VerificationError, match="where it finds nothing"):
+        built(tmp_path, lambda _, x: x * 2 if x[x > 0].numel() else x)
 
 
 def test_without_the_key_the_refusal_gives_its_line(tmp_path):
@@ -121,6 +128,7 @@ class Selecting(torch.nn.Module):
         return x[x[..., 0] > 0.5]
 
 
+@pytest.mark.slow
 def test_a_program_goes_on_from_a_components_padded_rows(tmp_path):
     def function(model, x):
         rows = model.step(model.mix(x))
@@ -146,3 +154,13 @@ def test_a_program_goes_on_from_a_components_padded_rows(tmp_path):
             bundle.run({"x": inputs(19).numpy()})
         with pytest.raises(InputError, match="step has 20 results"):
             bundle.run({"x": inputs(20).numpy()})
+
+
+@pytest.mark.slow
+def test_a_program_that_branches_on_a_components_rows_is_compared_without_any(tmp_path):
+    def function(model, x):
+        rows = model.step(model.mix(x))
+        return rows * 2 if len(rows) else x.new_ones(1, 6)
+
+    exported = models.build(tmp_path, function, batch, {}, layers={"step": Selecting()}, max_results=20)
+    assert "where it finds nothing" in models.program_in(exported).reason

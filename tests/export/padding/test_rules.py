@@ -96,7 +96,16 @@ def writes(model, x):
 LAYERS = {"conv": nn.Conv2d(1, 2, 1), "norm": nn.BatchNorm2d(2), "table": nn.Embedding(5, 3)}
 
 
-@pytest.mark.parametrize("function", [selections, row_by_row, reductions, rankings, layouts, writes])
+@pytest.mark.parametrize(
+    "function",
+    [
+        reductions,
+        rankings,
+        layouts,
+        writes,
+        *(pytest.param(slow, marks=pytest.mark.slow) for slow in (selections, row_by_row)),
+    ],
+)
 def test_padded_rows_give_pytorchs_answer(function):
     graph = PaddedGraph(function, **LAYERS)
     assert "NonZero" not in graph.operators
@@ -141,6 +150,7 @@ def test_two_selections_that_meet_must_be_of_one_size():
         graph.run({"x": with_positive_rows(LENGTH, 7).numpy()})
 
 
+@pytest.mark.slow
 def test_fixed_outputs_need_no_key():
     graph = PaddedGraph(lambda model, x: model.mix(x[x[:, 0] > 0]).softmax(0).square().sum(0), max_results=None)
     assert "NonZero" not in graph.operators

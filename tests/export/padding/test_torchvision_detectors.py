@@ -30,6 +30,7 @@ def suppressing(_, x):
     )
 
 
+@pytest.mark.slow
 def test_suppression_keeps_torchvisions_boxes_in_its_order():
     graph = PaddedGraph(suppressing)
     assert "NonMaxSuppression" not in graph.operators
