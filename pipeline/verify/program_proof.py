@@ -195,6 +195,7 @@ class ProgramProof:
             lambda sample: self._expected(cases[id(sample)]).outputs,
             in_graph,
             lambda sample: self._ranked([sample], [spec.in_fp32() for spec in self._components.values()])[0],
+            takes_padded_rows=any(counts_of(spec.outputs) for spec in self._components.values()),
         )
         compare_selections(selecting, samples, self._metadata.verify)
 

@@ -48,6 +48,8 @@ class Selecting:
     in_graph: Callable[[Sample, Forcing], Arrays]
     #: Gives a sample with the other rows that its near ties allow.
     with_ties: Callable[[Sample], Sample]
+    #: Whether it is a program with a component that has padded outputs.
+    takes_padded_rows: bool = False
 
 
 def assert_results_fit(name: str, outputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> None:
@@ -108,16 +110,17 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
     name = selecting.spec.name
     sample = max(samples, key=lambda sample: sum(value.size for value in sample.outputs.values()))
     comparison = _Comparison(selecting, sample, samples, chosen)
-    # A selection that only steers a branch is not in the graph. Nor is one in a program's component.
     watch = ForcingPyTorch({}, otherwise=_FEW[0])
-    comparison.expected(watch)
+    # A selection that only steers a branch is not in the graph. Nor is one in a program's component.
+    if selecting.branches or selecting.takes_padded_rows:
+        comparison.expected(watch)
     lines = list(dict.fromkeys([*selecting.lines, *watch.lines]))
-    some = _compare_some(comparison, lines)
     unseen = [output.name for output in selecting.spec.outputs if _is_always_empty(output, samples)]
+    some = _compare_some(comparison, lines, unseen)
     if unseen and some is None:
         raise VerificationError(
-            f"{name} cannot be verified: '{unseen[0]}' is empty for every sample, and PyTorch fails on rows that the "
-            "model's own conditions leave out.",
+            f"{name} cannot be verified: '{unseen[0]}' is empty for every sample, and PyTorch gives nothing or fails "
+            "on the rows that the model's own conditions leave out.",
             "Have `sample` give inputs for which the model finds something.",
         )
     emptied = [lines, *([line] for line in lines)] if selecting.branches and len(lines) > 1 else [lines]
@@ -137,15 +140,17 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             )
 
 
-def _compare_some(comparison: _Comparison, lines: Sequence[str]) -> Forcing | None:
-    """Returns what makes each selection give rows, or `None` if PyTorch has no result with that."""
+def _compare_some(comparison: _Comparison, lines: Sequence[str], unseen: Sequence[str]) -> Forcing | None:
+    """Returns what makes each selection give rows, or `None` if PyTorch then has none for an `unseen` output."""
     for few in _FEW:
         forcing = dict.fromkeys(lines, few)
         mode = ForcingPyTorch(forcing)
         expected = comparison.expected(mode)
+        if expected is None or not all(expected[name].size for name in unseen):
+            continue
         if not mode.has_changed:
             return {}
-        if expected is None or any(_overflows(output, expected) for output in comparison.selecting.spec.outputs):
+        if any(_overflows(output, expected) for output in comparison.selecting.spec.outputs):
             continue
         fault = comparison.fault(forcing, expected)
         if fault:
