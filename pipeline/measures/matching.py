@@ -83,7 +83,7 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
     tallies = []
     unexplained: list[str] = []
     for ranking in sample.rankings:
-        found = _match_lists(outputs, ranking)
+        found = match_lists(outputs, ranking)
         if found is None:
             unexplained += [*ranking.layouts, *ranking.counts]
             continue
@@ -98,45 +98,16 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
         actual |= joined(*given)
         expected |= joined(*wanted)
         for name in expected.keys() & ranking.counts:
-            expected[name] = _counts(found, ranking).astype(expected[name].dtype).reshape(expected[name].shape)
+            expected[name] = counts_in(found, ranking).astype(expected[name].dtype).reshape(expected[name].shape)
         tallies.append(_tally(ranking, [picks for _, picks in found]))
     return Matched(actual, expected, tallies, unexplained)
 
 
-def in_order_of(old: Arrays, new: Arrays, rankings: Sequence[Ranking]) -> dict[str, Array]:
-    """One result with its rows where another has them, so that the two can be compared element by element.
+def match_lists(outputs: Arrays, ranking: Ranking) -> list[tuple[Rows, Indices]] | None:
+    """For each list, its rows, and the candidate that each one before the padding stands for.
 
-    Args:
-        old: The result that gives the order. Its row stands in wherever a near tie kept that out of `new`.
-        new: The other result.
-        rankings: Those of a sample with their inputs.
-
-    Returns:
-        `new`, rearranged as far as near ties explain.
+    `None` if their shapes or lengths are none that near ties allow.
     """
-    arranged = dict(new)
-    for ranking in rankings:
-        before = _match_lists(old, ranking)
-        after = _match_lists(new, ranking)
-        if before is None or after is None:
-            continue
-        for name, layout in ranking.layouts.items():
-            arranged[name] = old[name].astype(new[name].dtype)
-            target = np.moveaxis(arranged[name], layout.axis, layout.lead)
-            source = np.moveaxis(new[name], layout.axis, layout.lead)
-            places = np.ndindex(target.shape[: layout.lead])
-            for place, (_, old_picks), (_, new_picks) in zip(places, before, after, strict=True):
-                _, old_rows, new_rows = np.intersect1d(old_picks, new_picks, return_indices=True)
-                target[place][old_rows] = source[place][new_rows]
-        for name in ranking.counts:
-            if name in old and name in new and old[name].shape == new[name].shape:
-                change = _counts(after, ranking) - _counts(before, ranking)
-                arranged[name] = new[name] - change.reshape(new[name].shape).astype(new[name].dtype)
-    return arranged
-
-
-def _match_lists(outputs: Arrays, ranking: Ranking) -> list[tuple[Rows, Indices]] | None:
-    """For each list, its rows, and the candidate that each one before the padding stands for."""
     lists = lists_of(outputs, ranking.layouts)
     if lists is None:
         return None
@@ -152,7 +123,8 @@ def _match_lists(outputs: Arrays, ranking: Ranking) -> list[tuple[Rows, Indices]
     return found
 
 
-def _counts(found: Sequence[tuple[Rows, Indices]], ranking: Ranking) -> Indices:
+def counts_in(found: Sequence[tuple[Rows, Indices]], ranking: Ranking) -> Indices:
+    """What a count must say of the lists that `match_lists` gave."""
     return np.array([len(real_rows(rows, ranking.padding)) for rows, _ in found], np.int64)
 
 

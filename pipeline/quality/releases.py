@@ -25,7 +25,16 @@ from pipeline.family.installed import family_named, family_of_files
 from pipeline.family.subject import Subject
 from pipeline.measures.readings import Reading
 from pipeline.runtime.bundle import Bundle
-from pipeline.runtime.diff_run import Answers, Call, Outcome, Tensors, moved, run_cast
+from pipeline.runtime.diff_run import (
+    Answers,
+    Call,
+    Outcome,
+    Tensors,
+    moved,
+    run_cast,
+    stored_rankings,
+    with_rows_paired,
+)
 from pipeline.runtime.meaning import carries_its_model
 from pipeline.runtime.model_files import call_with_files
 from pipeline.store.samples import read_samples
@@ -65,7 +74,7 @@ def on_data(data: DataConfig, contents: Sequence[Contents], bundles: Sequence[Bu
         old, new = (_Release(layout, encode, functools.partial(run_cast, bundle[component])) for bundle in bundles)
     rows = _rows(contents, is_whole=component is None)
     drawn = batches.draw(data, old.encode, old.layout, rows, _SEED, rows, max(MOST_EXAMPLES, rows))
-    return _compare(component, old, new, [single.examples[0] for single in drawn.singles], rows)
+    return _compare(component, contents, old, new, [single.examples[0] for single in drawn.singles], rows)
 
 
 def on_made_up_examples(contents: Sequence[Contents], bundles: Sequence[Bundle]) -> Outcome:
@@ -80,7 +89,7 @@ def on_made_up_examples(contents: Sequence[Contents], bundles: Sequence[Bundle])
     assert family.made_up_examples is not None
     examples = family.made_up_examples(CarriedFiles.of(contents[0]), math.ceil(MADE_UP_EXAMPLES / rows) * rows)
     try:
-        return _compare(None, old, new, examples, rows)
+        return _compare(None, contents, old, new, examples, rows)
     except Unfit as error:
         raise InputError(f"a made-up example does not fit the model: {error}.", "Pass --data.") from error
 
@@ -108,10 +117,18 @@ def _call(subject: Subject, inputs: Mapping[str, object]) -> Tensors:
     return structure.flatten_result(reference.call_model(subject, inputs))[0]
 
 
-def _compare(component: str | None, old: _Release, new: _Release, examples: Sequence[object], rows: int) -> Outcome:
+def _compare(
+    component: str | None,
+    contents: Sequence[Contents],
+    old: _Release,
+    new: _Release,
+    examples: Sequence[object],
+    rows: int,
+) -> Outcome:
     groups = [examples[end - rows : end] for end in range(rows, len(examples) + 1, rows)]
     refusals: list[str] = []
-    calls = _calls(old, new, groups, refusals)
+    rankings = stored_rankings(contents)
+    calls = (with_rows_paired(call, rankings) for call in _calls(old, new, groups, refusals))
     first = next(calls, None)
     if first is None:
         return Outcome([], refusals, len(groups) * rows)

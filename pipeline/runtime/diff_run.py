@@ -17,12 +17,14 @@ from pipeline.backends.arrays import Array
 from pipeline.backends.protocol import LoadOptions
 from pipeline.compare import Errors
 from pipeline.contract.bundle import Contents
+from pipeline.contract.program import NoProgram
 from pipeline.errors import InputError
-from pipeline.measures.matching import in_order_of
+from pipeline.measures.pairing import by_likeness, by_near_ties
 from pipeline.measures.readings import Reading
 from pipeline.runtime.bundle import load_contents
 from pipeline.runtime.closeness import Closeness, Quality, activated
 from pipeline.runtime.component import LoadedComponent
+from pipeline.store.rankings import Ranking
 from pipeline.store.samples import Sample, read_samples
 
 Tensors = Mapping[str, Any]
@@ -96,8 +98,25 @@ def on_samples(old: Contents, new: Contents, options: LoadOptions) -> Outcome:
     return Outcome(outputs, refusals, not_compared=not_compared)
 
 
+def stored_rankings(bundles: Iterable[Contents]) -> list[Ranking]:
+    """Those in the samples of some bundles' components and programs."""
+    rankings = []
+    for contents in bundles:
+        files = [spec.samples for spec in contents.components.values()]
+        files += [] if isinstance(contents.program, NoProgram) else [contents.program.samples]
+        for file in filter(None, dict.fromkeys(files)):
+            rankings += [ranking for sample in read_samples(contents.spans[file]) for ranking in sample.rankings]
+    return rankings
+
+
+def with_rows_paired(call: Call, rankings: Sequence[Ranking]) -> Call:
+    """A call on an example, with the new bundle's ranked rows where the old one has them."""
+    inputs, old, new = call
+    return (inputs, old, by_likeness(_all_widened(old), _all_widened(new), rankings)) if rankings else call
+
+
 def _samples_of(component: str, bundles: Iterable[Contents]) -> list[Sample]:
-    distinct = {}
+    distinct: dict[bytes, Sample] = {}
     for contents in bundles:
         file = contents.components[component].samples
         for sample in read_samples(contents.spans[file]) if file else ():
@@ -137,7 +156,7 @@ def _calls(
             refusals.append(error.headline)
             continue
         if sample.rankings:
-            after = in_order_of(_all_widened(before), _all_widened(after), sample.rankings)
+            after = by_near_ties(_all_widened(before), _all_widened(after), sample.rankings)
         yield sample.inputs, before, after
 
 

@@ -55,6 +55,8 @@ class Ranking:
     #: The outputs that hold the length of each list.
     counts: Sequence[str]
     lists: Sequence[Candidates]
+    #: By output with leeway, which would hide them: PyTorch's own errors, when it is made to choose as the reference.
+    own_errors: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +83,12 @@ def with_fewer_columns(ranking: Ranking, most: int) -> Ranking:
 
 
 def to_note(ranking: Ranking) -> dict[str, object]:
-    return {"layouts": ranking.layouts, "shapes": ranking.shapes, "counts": ranking.counts}
+    return {
+        "layouts": ranking.layouts,
+        "shapes": ranking.shapes,
+        "counts": ranking.counts,
+        "own_errors": ranking.own_errors,
+    }
 
 
 def to_tensors(ranking: Ranking) -> dict[str, NDArray[Any]]:
@@ -124,4 +131,4 @@ def from_stored(note: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) ->
             )
         )
     layouts = {name: RowLayout(*layout) for name, layout in note["layouts"].items()}
-    return Ranking(layouts, note["shapes"], rows_of("padding", slice(None)), note["counts"], lists)
+    return Ranking(layouts, note["shapes"], rows_of("padding", slice(None)), note["counts"], lists, note["own_errors"])

@@ -19,6 +19,7 @@ from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.export import precision
+from pipeline.export.ranking.components import with_reference_choices
 from pipeline.store.samples import Sample
 from pipeline.verify.replay import fault_in, feed_of, gate_of, own_errors, with_true_rows
 from pipeline.wiring.encoders import unfused
@@ -39,6 +40,9 @@ def locate_fault(
     limits = max(gate.limits.values(), key=lambda errors: errors.relative)
     inexact = [sample for sample, own in zip(samples, own_errors(spec, samples), strict=True) if gate.fault([own])]
     if inexact and spec.precision != "fp32":
+        outputs, decision = with_reference_choices(spec, module, inexact[0])
+        if decision and not gate.fault([gate.measure_against({}, outputs, inexact[0])]):
+            return f"It comes of near ties in {decision.description}, which change more than the order of rows."
         path = _narrow_divergence(
             module, spec, inexact[0], compare.Limits(limits.relative, min(limits.worst, _PLAINLY_WRONG))
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pipeline.backends import arrays
-from pipeline.compare import Errors, noise_floors
+from pipeline.compare import Errors, noise_floors, worst_of
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import format_sizes, sizes_of
@@ -83,12 +83,14 @@ def feed_of(spec: ComponentSpec, sample: Sample) -> dict[str, Any]:
 
 
 def own_errors(spec: ComponentSpec, samples: Sequence[Sample]) -> list[Measured]:
-    return [
-        Measured(
-            sizes_of(spec.inputs, sample.shapes), {name: Errors.from_json(e) for name, e in sample.own_errors.items()}
-        )
-        for sample in samples
-    ]
+    return [Measured(sizes_of(spec.inputs, sample.shapes), stored_errors(sample)) for sample in samples]
+
+
+def stored_errors(sample: Sample) -> dict[str, Errors]:
+    """By output, the worst of PyTorch's own errors that a sample and its rankings hold."""
+    records = [sample.own_errors, *(ranking.own_errors for ranking in sample.rankings)]
+    names = [name for record in records for name in record]
+    return {name: worst_of(Errors.from_json(record[name]) for record in records if name in record) for name in names}
 
 
 def _covering(spec: ComponentSpec, samples: Sequence[Sample], ranges: Mapping[str, AxisRange]) -> list[Sample]:

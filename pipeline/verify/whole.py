@@ -28,6 +28,7 @@ from pipeline.pace import counted
 from pipeline.runtime.attach import Run, attached
 from pipeline.store.samples import Arrays, Sample
 from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate, widened
+from pipeline.verify.replay import stored_errors
 from pipeline.wiring import structure
 from pipeline.wiring.encoders import unfused
 
@@ -208,6 +209,7 @@ def verify_cases(
             gate = calls.fp32_gate(measured, chosen)
     else:
         own = calls.measure(narrowest, emulated)
+        own += [Measured(sizes, stored_errors(sample)) for (sizes, _), sample in zip(cases, calls.samples, strict=True)]
         for way in activations.perturbed(calls.expected[0].values()) if narrowest == "rounded" else ():
             with in_reference(), way:
                 own += calls.measure(narrowest, calls.results(_ATTACHED))

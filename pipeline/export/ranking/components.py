@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from torch import Tensor, nn
 
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.export import activations, precision, reference
+from pipeline.export.ranking.decisions import Deciding, Decision
+from pipeline.export.ranking.margins import Following
 from pipeline.export.ranking.search import Reruns, with_rankings
 from pipeline.store.samples import Arrays, Sample
 
@@ -28,6 +31,21 @@ def ranked(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) ->
         for sample in samples
     ]
     return with_rankings(samples, reruns, "rounded" if spec.rounds_activations else spec.precision)
+
+
+def with_reference_choices(spec: ComponentSpec, module: nn.Module, sample: Sample) -> tuple[Arrays, Decision | None]:
+    """A component's result in its precision, if it is made to choose as in fp32; and where it first would not."""
+    with Deciding(lambda decision: decision.chosen) as deciding:
+        precision.recompute(module, spec, sample.inputs)
+    following = Following(deciding.decisions)
+    with Deciding(following):
+        outputs = precision.stored(as_engine(module, spec, sample.inputs))
+    differing = [
+        original
+        for original, other in following.pairs
+        if original.kind != "best" and not np.array_equal(original.chosen, other.chosen)
+    ]
+    return outputs, next(iter(differing), None)
 
 
 def as_engine(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, arrays.Tensor]) -> dict[str, Tensor]:

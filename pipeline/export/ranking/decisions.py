@@ -23,6 +23,7 @@ Kind = Literal["top", "sort", "best", "threshold", "suppression"]
 #: The kinds that give their choices in an order.
 ORDERING = ("top", "sort", "suppression")
 
+_OPERATORS = {"top": "topk", "sort": "sort", "best": "argmax", "threshold": "comparison", "suppression": "nms"}
 _SELECTING = frozenset({"topk", "sort", "argsort", "nms", "batched_nms", "nonzero", "argwhere", "masked_select"})
 _COMPARISONS = frozenset({"aten.gt", "aten.ge", "aten.lt", "aten.le"})
 _BEST = {"aten.max.dim": True, "aten.argmax.default": True, "aten.min.dim": False, "aten.argmin.default": False}
@@ -54,6 +55,12 @@ class Decision:
     #: For a suppression: its boxes, and the overlap above which one suppresses another.
     boxes: Array | None = None
     overlap: float = 0.0
+
+    @property
+    def description(self) -> str:
+        """Such as `the topk at model.py:12`."""
+        file, line, _ = self.place.partition(" at ")[2].rsplit(":", 2)
+        return f"the {_OPERATORS[self.kind]} at {Path(file).name}:{line}"
 
     @functools.cached_property
     def best_first(self) -> Array:
@@ -102,6 +109,7 @@ class Deciding(torch_private.DispatchMode):
     def __init__(self, choose: Choose, products: list[Tensor] | None = None) -> None:
         super().__init__()
         self.decisions: list[Decision] = []
+        self.choices: list[Array] = []
         self._choose = choose
         self._products = products
         self._room = _KEPT_BYTES if products == [] else 0
@@ -125,6 +133,7 @@ class Deciding(torch_private.DispatchMode):
         decision, result_for = read
         self.decisions.append(decision)
         chosen = self._choose(decision)
+        self.choices.append(chosen)
         if np.array_equal(chosen, decision.chosen):
             return result
         self._products = None
@@ -229,4 +238,4 @@ def _place(kind: Kind) -> str:
         if not (code.co_filename.startswith(_MACHINERY) or code.co_name.startswith("__torch_")):
             return f"{kind} at {code.co_filename}:{frame.f_lineno}:{frame.f_lasti}"
         frame = frame.f_back
-    return kind
+    return f"{kind} at ?:0:0"

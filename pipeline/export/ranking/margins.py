@@ -45,6 +45,11 @@ class Margin:
         least = self.floor * sizes if self.absolute else 0 * sizes
         return np.clip(compare.OWN_ERROR_MULTIPLE * error, least, self.ceiling * (sizes + self.typical)) + self.shift
 
+    @property
+    def is_rounding(self) -> bool:
+        """Whether the keys err no more than an output may in this precision."""
+        return self.absolute <= self.ceiling * self.typical
+
     def of_overlaps(self, sensitivities: Array) -> Array:
         return np.clip(compare.OWN_ERROR_MULTIPLE * self.boxes * sensitivities, self.floor, self.ceiling)
 

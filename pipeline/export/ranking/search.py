@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
+from pipeline import compare
 from pipeline.backends.arrays import Array
 from pipeline.errors import EnginesmithError
 from pipeline.export.ranking import variations
 from pipeline.export.ranking.candidates import Gathering
-from pipeline.export.ranking.decisions import Choose, Deciding, Decision
+from pipeline.export.ranking.decisions import Deciding, Decision
 from pipeline.export.ranking.layouts import Layouts, dropping, find_layouts, shuffling
-from pipeline.export.ranking.margins import Following, Margin, Pair, measure_margins, measure_shifts
+from pipeline.export.ranking.margins import Following, Margin, measure_margins, measure_shifts
 from pipeline.measures.rows import lists_of
 from pipeline.pace import counted
 from pipeline.store.rankings import Ranking
@@ -89,6 +91,9 @@ class _Search:
 
     def __init__(self, expected: Arrays, reruns: Reruns, layouts: Sequence[Layouts], precision: str) -> None:
         self._exact = reruns.exact
+        self._inexact = reruns.inexact
+        #: How many runs have shown a new row, or the loss of one.
+        self._news = 0
         self._gatherings = []
         for shared in layouts:
             lists = lists_of(expected, shared)
@@ -99,73 +104,118 @@ class _Search:
         _attempt(reruns.exact, reference)
         self._decisions = reference.decisions
         self._tried = {_digest(decision.chosen for decision in self._decisions)}
-        self._margins = measure_margins(self._followed(reruns.inexact), precision)
+        following = Following(self._decisions)
+        self._expected = expected
+        self._rounded = _attempt(reruns.inexact, Deciding(following))
+        self._margins = measure_margins(following.pairs, precision)
         self._allow_for_shifts()
 
     def rankings(self) -> list[Ranking]:
-        is_cut = False
         for offset in (0, 1):
-            is_cut |= self._try(functools.partial(variations.reversed_ties, offset=offset), is_reordered=True)
+            self._try(functools.partial(variations.reversed_ties, offset=offset), self._decisions, is_reordered=True)
+        # A row comes or goes with a change of order alone where the model keeps only the first so many.
+        is_cut = self._news > 0
         for to_more in (True, False):
-            self._try(functools.partial(variations.leaning, to_more=to_more))
+            self._try(functools.partial(variations.leaning, to_more=to_more), self._decisions)
         for doubtful in ("all", "none", "others"):
-            self._try(functools.partial(variations.surviving, doubtful=doubtful), is_possible=False)
-        places = list(dict.fromkeys(decision.place for decision in self._decisions))
-        # One place at a time, since a later one may drop what an earlier one brought in. Then all together.
-        for varied in (*([place] for place in places), places):
-            self._take_turns(varied, is_cut)
+            self._try(functools.partial(variations.surviving, doubtful=doubtful), self._decisions, is_possible=False)
+        # One place at a time, since a later one may drop what an earlier one brought in.
+        runs = []
+        for place in dict.fromkeys(decision.place for decision in self._decisions):
+            runs += self._take_turns(_unchanged, self._decisions, {place}, is_cut)
+        # What it brought in may have near ties of its own at a later place.
+        last_run = len(self._tried) + 2 * _TURNS
+        for vary, decisions in runs:
+            if len(self._tried) < last_run:
+                self._take_turns(vary, decisions, self._places_reached(decisions), is_cut=False)
+        self._try_as_pytorch_rounds()
         rankings = [gathering.ranking() for gathering in self._gatherings]
-        return [ranking for ranking in rankings if ranking]
+        return [self._with_own_errors(ranking) for ranking in rankings if ranking]
 
-    def _followed(self, run: Run, choices: dict[int, Array] | None = None) -> list[Pair]:
-        following = Following(self._decisions, choices)
-        _attempt(run, Deciding(following, self._products if run is self._exact else None))
-        return following.pairs
+    def _try_as_pytorch_rounds(self) -> None:
+        """The choices that set the margins are near ties too. Were they missed, they would widen the limits."""
+        if all(margin.is_rounding for margin in self._margins.values()):
+            rounded = Deciding(lambda decision: decision.chosen)
+            _attempt(self._inexact, rounded)
+            if _digest(rounded.choices) not in self._tried:
+                self._gather(Deciding(Following(rounded.decisions), self._products))
+
+    def _with_own_errors(self, ranking: Ranking) -> Ranking:
+        names = {name for candidates in ranking.lists for name in candidates.leeway} & self._rounded.keys()
+        errors = {name: compare.measure(self._rounded[name], self._expected[name]).to_json() for name in sorted(names)}
+        return dataclasses.replace(ranking, own_errors=errors)
 
     def _allow_for_shifts(self) -> None:
         """Where the entries of a top-k attend to each other, a change at its boundary moves all later keys."""
         for index, decision in enumerate(self._decisions[:-1]):
             chosen = variations.across_boundary(decision, self._margin(decision), turn=1)
             if not np.array_equal(chosen, decision.chosen):
-                for place, shift in measure_shifts(self._followed(self._exact, {index: chosen})).items():
+                following = Following(self._decisions, {index: chosen})
+                _attempt(self._exact, Deciding(following, self._products))
+                for place, shift in measure_shifts(following.pairs).items():
                     self._margins[place] = dataclasses.replace(self._margins.get(place, Margin()), shift=shift)
                 return
 
-    def _take_turns(self, places: Sequence[str], is_cut: bool) -> None:
+    def _places_reached(self, decisions: Sequence[Decision]) -> set[str]:
+        """Those at which a run has other keys than the reference."""
+        return {
+            decision.place
+            for decision, original in itertools.zip_longest(decisions, self._decisions[: len(decisions)])
+            if original is None or not np.array_equal(decision.keys, original.keys)
+        }
+
+    def _take_turns(
+        self, elsewhere: Vary, decisions: Sequence[Decision], places: Collection[str], is_cut: bool
+    ) -> list[tuple[Vary, Sequence[Decision]]]:
+        """Vary some places of the run that `elsewhere` and `decisions` describe. Returns those of each new run."""
+
         def vary(turn: int, decision: Decision, margin: Margin) -> Array:
             if decision.place not in places:
-                return decision.chosen
+                return elsewhere(decision, margin)
             return variations.in_turn(decision, margin, turn=turn, is_cut=is_cut)
 
-        decisions = [decision for decision in self._decisions if decision.place in places]
-        needed = max((variations.turns_needed(decision, self._margin(decision)) for decision in decisions), default=0)
+        varied = [decision for decision in decisions if decision.place in places]
+        needed = max((variations.turns_needed(decision, self._margin(decision)) for decision in varied), default=0)
+        runs: list[tuple[Vary, Sequence[Decision]]] = []
         quiet = 0
         for turn in range(1, _TURNS + 1):
             if turn > needed and (quiet >= _QUIET_TURNS or not is_cut):
-                return
-            quiet = 0 if self._try(functools.partial(vary, turn)) else quiet + 1
+                break
+            news = self._news
+            made = self._try(functools.partial(vary, turn), decisions)
+            if made:
+                runs.append((functools.partial(vary, turn), made))
+            quiet = quiet + 1 if self._news == news else 0
+        return runs
 
-    def _try(self, vary: Vary, *, is_possible: bool = True, is_reordered: bool = False) -> bool:
-        """Run a variation, unless it chooses as an earlier one did. Returns whether that showed anything new."""
+    def _try(
+        self, vary: Vary, decisions: Sequence[Decision], *, is_possible: bool = True, is_reordered: bool = False
+    ) -> list[Decision]:
+        """Run a variation of the run with these decisions, and return its own. None runs that was tried before."""
 
         def choose(decision: Decision) -> Array:
             return vary(decision, self._margin(decision))
 
-        digest = _digest(map(choose, self._decisions))
+        digest = _digest(map(choose, decisions))
         if digest in self._tried:
-            return False
+            return []
         self._tried.add(digest)
-        outputs = self._run(choose)
-        news = [
-            gathering.add(outputs, is_possible=is_possible, is_reordered=is_reordered) for gathering in self._gatherings
-        ]
-        return any(news)
+        deciding = Deciding(choose, self._products)
+        self._gather(deciding, is_possible=is_possible, is_reordered=is_reordered)
+        return deciding.decisions
 
-    def _run(self, choose: Choose) -> Arrays:
-        return _attempt(self._exact, Deciding(choose, self._products))
+    def _gather(self, deciding: Deciding, *, is_possible: bool = True, is_reordered: bool = False) -> None:
+        outputs = _attempt(self._exact, deciding)
+        self._tried.add(_digest(deciding.choices))
+        for gathering in self._gatherings:
+            self._news += gathering.add(outputs, is_possible=is_possible, is_reordered=is_reordered)
 
     def _margin(self, decision: Decision) -> Margin:
         return self._margins.get(decision.place, Margin())
+
+
+def _unchanged(decision: Decision, _: Margin) -> Array:
+    return decision.chosen
 
 
 def _digest(choices: Iterable[Array]) -> bytes:

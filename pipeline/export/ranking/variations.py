@@ -13,8 +13,8 @@ from pipeline.export.ranking.margins import Margin
 
 #: Of the boxes whose survival is in doubt: all, none, or those that PyTorch suppressed.
 Doubtful = Literal["all", "none", "others"]
-#: The values at a threshold cross it at random, in so many turns.
-_THRESHOLD_TURNS = 2
+#: The values at a threshold all pass, then none does, and in the other turns they cross it at random.
+_THRESHOLD_TURNS = 4
 
 
 def reversed_ties(decision: Decision, margin: Margin, *, offset: int) -> Array:
@@ -55,6 +55,8 @@ def in_turn(decision: Decision, margin: Margin, *, turn: int, is_cut: bool) -> A
     `is_cut` says that the model goes on to keep only the first so many. Where it cuts is not known here, so each entry
     then also takes every place among those that it ties with.
     """
+    if decision.kind == "threshold" and turn <= 2:
+        return leaning(decision, margin, to_more=turn == 1)
     if decision.kind == "threshold":
         flips = np.random.default_rng(turn).random(decision.keys.shape) < 0.5
         return decision.chosen ^ (flips & _is_near_threshold(decision, margin))
@@ -74,7 +76,7 @@ def in_turn(decision: Decision, margin: Margin, *, turn: int, is_cut: bool) -> A
 def turns_needed(decision: Decision, margin: Margin) -> int:
     """After so many turns, `in_turn` has chosen and left out each entry that is in doubt."""
     if decision.kind == "threshold":
-        return _THRESHOLD_TURNS if _is_near_threshold(decision, margin).sum() > 1 else 0
+        return min(2 * int(_is_near_threshold(decision, margin).sum()), _THRESHOLD_TURNS)
     if decision.kind == "best":
         return int(_tied_for_best(decision, margin).max()) - 1
     inside, outside = _tied_at_boundary(decision, margin)

@@ -1,8 +1,8 @@
 """Detectors through the real steps: sound ones build, and an engine with a planted fault does not pass."""
 
+import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 
 from pipeline.backends.protocol import LoadOptions
@@ -12,6 +12,7 @@ from pipeline.runtime.diff_run import on_samples
 from pipeline.store.samples import read_samples
 from pipeline.verify.replay import verify_component
 from tests.export.ranking import detectors, faults
+from tests.export.ranking.rt_detr import small_rt_detr
 from tests.export.workbench import Formula, run_module
 from tests.support import enginesmith, imported_by
 
@@ -37,6 +38,26 @@ class Divided(nn.Module):
 
     def forward(self, x):
         return self.head(self.body(x) * 2)
+
+
+class Faulty(detectors.BestBoxes):
+    """Its graph in fp16 has a fault that neither PyTorch nor the graph in fp32 has."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def forward(self, x):
+        rows = super().forward(x)
+        if not (torch.compiler.is_exporting() and x.dtype == torch.float16):
+            return rows
+        # Where each element comes from, and what is added to it.
+        sources = np.arange(1.0, 251).reshape(50, 5)
+        changed = sources.copy()
+        self.fault(changed[:, :3], changed[:, 4], changed[:, 3])
+        is_moved = np.isin(changed, sources) & (self.fault is not faults.wrong_label)
+        moved = rows.flatten(1)[:, torch.tensor(np.where(is_moved, changed, sources) - 1).long()]
+        return moved + torch.tensor(0.05 * (~is_moved & (changed != sources))).half()
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +94,26 @@ def test_an_engine_with_a_planted_fault_fails_on_the_stored_samples(in_half, fau
     assert raised.value.exit_code == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_a_build_with_a_planted_fault_ends_with_status_3(tmp_path, fault):
+    torch.manual_seed(0)
+    with pytest.raises(VerificationError, match="model does not match PyTorch in 'output'") as raised:
+        build(tmp_path, Faulty(fault), precision="fp16", engine=False)
+    assert raised.value.exit_code == 3
+
+
+def test_a_swap_that_changes_more_than_the_order_is_refused_with_the_rankings_line(tmp_path):
+    def by_rank(model, x):
+        kept = model.score(x).topk(50, 1).indices
+        return x.gather(1, kept.expand(-1, -1, 16)) * model.ranks.weight
+
+    torch.manual_seed(0)
+    model = Formula(by_rank, score=nn.Linear(16, 1), ranks=nn.Embedding(50, 16))
+    with pytest.raises(VerificationError, match=r"near ties in the topk at test_builds\.py"):
+        build(tmp_path, model, precision="fp16", engine=False)
+
+
 def test_diff_does_not_count_swaps_between_fp32_and_fp16(in_half, tmp_path):
     exact = build(tmp_path, seeded(detectors.Labelled), engine=False)
     outcome = on_samples(
@@ -93,7 +134,11 @@ def test_a_ranking_between_components_is_checked_again_with_no_torch(tmp_path):
 @pytest.mark.slow
 def test_a_quantized_detector_builds(tmp_path):
     exported = build(
-        tmp_path, seeded(Divided), quantize="int8", quality={"min": 0.0}, data="tests.export.ranking.detectors:examples"
+        tmp_path,
+        seeded(detectors.Queries),
+        quantize="int8",
+        quality={"min": 0.0},
+        data="tests.export.ranking.detectors:examples",
     )
     assert exported.comparisons["model"]["as_sets"]["rows"] > 0
 
@@ -111,26 +156,8 @@ def test_equal_scores_may_be_taken_in_any_order_in_fp32(tmp_path):
 
 @pytest.mark.slow
 def test_a_small_rt_detr_builds_in_fp16(tmp_path):
-    backbone = transformers.RTDetrResNetConfig(
-        embedding_size=8, hidden_sizes=[8, 16, 24, 32], depths=[1, 1, 1, 1], out_indices=[2, 3, 4]
-    )
-    config = transformers.RTDetrV2Config(
-        backbone_config=backbone,
-        encoder_in_channels=[16, 24, 32],
-        encoder_hidden_dim=32,
-        encoder_ffn_dim=32,
-        encoder_attention_heads=2,
-        d_model=32,
-        decoder_in_channels=[32, 32, 32],
-        decoder_ffn_dim=32,
-        decoder_layers=2,
-        decoder_attention_heads=2,
-        num_queries=30,
-        num_labels=5,
-    )
-    torch.manual_seed(0)
-    transformers.RTDetrV2ForObjectDetection(config).save_pretrained(tmp_path / "checkpoint")
+    small_rt_detr().save_pretrained(tmp_path / "checkpoint")
     options = ("--precision", "fp16", "--backend", "tensorrt-rtx", "--cache-dir", tmp_path / "cache")
-    enginesmith("build", tmp_path / "checkpoint", "-o", tmp_path / "out", *options).assert_ok()
+    enginesmith("build", "--model", tmp_path / "checkpoint", "-o", tmp_path / "out", *options).assert_ok()
     manifest = open_contents(tmp_path / "out").manifest
     assert {"logits", "pred_boxes"} <= set(manifest.components["model"].comparison["as_sets"]["outputs"])

@@ -11,10 +11,11 @@ from pipeline.contract.files import Span
 from pipeline.export import sampling
 from pipeline.export.ranking.decisions import Watch
 from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.measures.pairing import by_likeness
 from pipeline.store.rankings import RowLayout
 from pipeline.store.samples import Sample, read_samples, write_samples
 from tests.export.ranking import detectors, faults
-from tests.export.ranking.bench import Bench, in_fp32
+from tests.export.ranking.bench import Bench, in_fp16, in_fp32
 
 bench_of = functools.cache(Bench.of)
 
@@ -104,7 +105,7 @@ def test_the_last_row_may_not_give_way_to_one_that_is_far_behind():
     bench = bench_of(detectors.Indices)
     results = [{"output": sample.outputs["output"].copy()} for sample in bench.samples]
     for result, x in zip(results, bench.inputs, strict=True):
-        result["output"][:, -1] = bench.model.score(x)[..., 0].argsort(1, descending=True)[:, 70]
+        result["output"][:, -1] = bench.model.score(x)[..., 0].argsort(1, descending=True)[:, 70].numpy()
     assert all(bench.faults(results))
 
 
@@ -166,6 +167,22 @@ def test_only_a_model_that_ranks_or_selects_is_searched(compute, has_ranking):
     with Watch() as watch:
         compute(torch.randn(4, 4))
     assert watch.has_ranking == has_ranking
+
+
+def test_on_other_examples_diff_pairs_rows_only_as_far_as_stored_ties_reach():
+    bench = bench_of(detectors.Labelled)
+    rankings = [ranking for sample in bench.samples for ranking in sample.rankings]
+    x = torch.randn(2, 2000, 16, generator=torch.Generator().manual_seed(1))
+    old = in_fp32(bench.model, x)
+    new = in_fp16(bench.model, x)
+
+    def rows_that_differ(outputs):
+        return int((np.abs(outputs["where"] - old["where"]).max(-1) > 0.01).sum())
+
+    assert rows_that_differ(new) > 8
+    assert rows_that_differ(by_likeness(old, new, rankings)) <= 4
+    backwards = {name: np.flip(value, 1) if name in rankings[0].layouts else value for name, value in old.items()}
+    assert rows_that_differ(by_likeness(old, backwards, rankings)) > 50
 
 
 def test_samples_that_are_thinned_and_stored_are_matched_as_before(tmp_path, monkeypatch):
