@@ -13,7 +13,7 @@ import torch
 
 from pipeline.config.schema import DataConfig
 from pipeline.contract.profiles import AxisRange
-from pipeline.data import Unfit, annotations, examples, files, photos, tensors
+from pipeline.data import Unfit, coco_labels, examples, files, photos, tensors
 from pipeline.data.errors import naming_the_setting
 from pipeline.data.layout import Layout, layout_of
 from pipeline.data.table_columns import TableRow
@@ -146,7 +146,7 @@ def _encoded(examples: Iterable[object], encode: Encode, least: int, most: int) 
         copies = example.copies if isinstance(example, TableRow) else 1
         drawn += copies
         try:
-            annotations.assert_fit(example)
+            coco_labels.assert_fit(example)
             inputs = _on_cpu(encode([example]))
         except (EnginesmithError, MemoryError, ImportError):
             raise

@@ -64,7 +64,7 @@ def rows_of(path: Path) -> list[Row]:
     categories = {}
     for place, record in _records(path, document, "categories"):
         categories[_id(place, record, "id")] = str(record.get("name", ""))
-    images = {}
+    images: dict[str, Mapping[str, object]] = {}
     for place, record in _records(path, document, "images"):
         if not isinstance(record.get("file_name"), str):
             raise InputError(f"{place} has no file_name.", _REPAIR)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.schema import DataConfig
-from pipeline.data import annotations, columns
+from pipeline.data import coco_labels, columns
 from pipeline.export import reference
 from pipeline.family.end_to_end import Preprocessing
 from pipeline.family.subject import Subject
@@ -23,7 +23,7 @@ def photos_of(examples: Sequence[object]) -> Tensor:
         Unfit: One has no image.
     """
     images = [columns.image_of(example) for example in examples]
-    return torch.from_numpy(np.stack([image.resize(images[0].size) for image in images]))
+    return torch.from_numpy(np.stack([np.asarray(image.resize(images[0].size)) for image in images]))
 
 
 def encode(preprocessing: Preprocessing, examples: Sequence[object]) -> Mapping[str, object]:
@@ -35,7 +35,7 @@ def true_labels_of(
     examples: Sequence[object], inputs: Mapping[str, object], subject: Subject, data: DataConfig
 ) -> list[TrueLabels]:
     """For each example of a batch, what its annotations say. Empty if they have none."""
-    annotated = [annotations.annotations_of(example) for example in examples]
+    annotated = [coco_labels.annotations_of(example) for example in examples]
     images = [tensor for tensor in reference.tensors_in(inputs) if tensor.ndim >= 3]
     if not (all(annotated) and images):
         return []
@@ -46,4 +46,4 @@ def true_labels_of(
         height, width = shape[-2:] if shape[-3] in (1, 3) and shape[-1] not in (1, 3) else shape[-3:-1]
         size = (width, height)
     is_cropped = data.resize == "crop"
-    return [annotations.true_labels(example, subject.labels, size, is_cropped=is_cropped) for example in examples]
+    return [coco_labels.true_labels(example, subject.labels, size, is_cropped=is_cropped) for example in examples]

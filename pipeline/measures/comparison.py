@@ -99,7 +99,7 @@ class Comparison:
 
     def unjudged(self, budget: float | None = None) -> dict[str, list[str]]:
         """By output, the classes or channels that had too few examples to judge."""
-        found = {}
+        found: dict[str, list[str]] = {}
         for of_photos in self._of_photos:
             found |= of_photos.unjudged(budget)
         for name, measures in self._measures.items():

@@ -158,7 +158,7 @@ def _overlaps_in_class(first: Detections, second: Detections) -> Array:
 def _twins(first: Detections, second: Detections) -> tuple[Array, Array]:
     """Which of the first show an object that the second do too, and for each of those the nearest of the second."""
     shared = _overlaps_in_class(first, second)
-    is_paired = (shared >= _SAME_OBJECT).any(1)
+    is_paired = shared.max(1, initial=0.0) >= _SAME_OBJECT
     nearness = np.where(shared >= _SAME_OBJECT, shared - np.abs(first.scores[:, None] - second.scores), -np.inf)
     return is_paired, nearness[is_paired].argmax(1) if is_paired.any() else np.zeros(0, np.int64)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.data import annotations, batches, coco, files_of
+from pipeline.data import batches, coco, coco_labels, files_of
 from pipeline.errors import InputError
 from pipeline.family.subject import Subject
 from pipeline.measures.true_labels import UNLABELLED
@@ -124,12 +124,12 @@ def annotated(segmentation):
 def test_polygons_and_run_lengths_give_the_mask(segmentation):
     expected = np.zeros((6, 48), int)
     expected[1:4, 2:40] = 1
-    truth = annotations.true_labels(annotated(segmentation), ["background", "cat"], (48, 6), is_cropped=False)
+    truth = coco_labels.true_labels(annotated(segmentation), ["background", "cat"], (48, 6), is_cropped=False)
     np.testing.assert_array_equal(truth.mask(6, 48), expected)
-    truth = annotations.true_labels(annotated(segmentation), ["wall", "cat"], (48, 6), is_cropped=False)
+    truth = coco_labels.true_labels(annotated(segmentation), ["wall", "cat"], (48, 6), is_cropped=False)
     np.testing.assert_array_equal(truth.mask(6, 48), np.where(expected, 1, UNLABELLED))
 
 
 def test_a_crop_at_the_centre_moves_and_cuts_the_boxes():
-    truth = annotations.true_labels(annotated(None), ["cat"], (12, 12), is_cropped=True)
+    truth = coco_labels.true_labels(annotated(None), ["cat"], (12, 12), is_cropped=True)
     np.testing.assert_allclose(truth.objects().boxes, [[0, 2, 12, 8]])
