@@ -338,7 +338,7 @@ class ProgramProof:
         specs = [spec.in_fp32() if in_fp32 else spec for spec in self._components.values()]
         parts = self._whole.subject.parts
         runs = {spec.name: functools.partial(compute, parts[spec.name].module, spec) for spec in specs}
-        every = {**runs, **self._graphs, **(graphs or {})}
+        every: dict[str, Run] = {**runs, **self._graphs, **(graphs or {})}
         runner = runner_of(program, [*specs, *program.graphs.values()], every, self._metadata, self._tensors)
         outputs = runner.run(feed_of(self._spec, Sample(inputs, {})))
         return precision.stored({name: arrays.to_tensor(value) for name, value in outputs.items()})

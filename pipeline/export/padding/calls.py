@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from pipeline.export import torch_private
 from pipeline.export.intervals import name_of, value_of
+from pipeline.export.operators.edits import operand_of
 from pipeline.export.padding.sizes import SYMBOLIC, NoRule, Sizes, formula_of
 from pipeline.export.padding.tensors import Padded
 
@@ -90,7 +91,7 @@ class Call:
 
     def operand(self, name: str = "") -> Padded:
         """A tensor among the arguments; without a name, the first."""
-        return self.replay.padded(self.arguments[name] if name else self.node.args[0])
+        return self.replay.padded(self.arguments[name] if name else operand_of(self.node, 0))
 
     def number(self, name: str) -> Any:
         """The true value of a number among the arguments, which is a tensor if it is a count."""
@@ -119,7 +120,7 @@ class Call:
             changed[names[0]] = first
         given = dict(zip(names, self.node.args, strict=False)) | self.node.kwargs
         operator: Any = self.node.target
-        values = {}
+        values: dict[str, object] = {}
         for name, argument in given.items():
             if name in changed:
                 continue

@@ -20,7 +20,7 @@ Forcing = Mapping[str, Literal["none"] | int]
 
 def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forcing) -> None:
     """Change what the selections of some lines give. `lines` is that of the layout's `selections`."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
         forced = forcing.get(lines[node.name]) if node.name in lines else None
         nodes += [node] if forced is None else _forced(node, forced)
@@ -33,7 +33,7 @@ def _forced(node: onnx.NodeProto, forced: str | int) -> list[onnx.NodeProto]:
     mask, is_true = node.input
     if forced == "none":
         return [helper.make_node("Xor", [mask, mask], node.output)]
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(operator: str, *operands: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(operator, operands, [f"{node.name}/{len(nodes)}"], **attributes))

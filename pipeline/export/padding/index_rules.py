@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -158,9 +159,9 @@ def index_put(call: Call) -> object:
             require(subscripts.count == values.length(rows_dim), "a mask must select as many rows as are written")
         written = resized(written, rows_dim, subscripts.indices[first_dim].tensor.shape[0])
     indices = subscripts.tensors
-    is_true = math.prod(index.is_true().long() for index in subscripts.indices.values())
+    is_true = functools.reduce(torch.logical_and, [index.is_true() for index in subscripts.indices.values()])
     size = target.shape[first_dim]
-    indices[first_dim] = torch.where(is_true == 1, subscripts.indices[first_dim].tensor, size).clamp(0, size)
+    indices[first_dim] = torch.where(is_true, subscripts.indices[first_dim].tensor, size).clamp(0, size)
     result = call.run(_with_spare_row(target, first_dim), indices=indices, values=written)
     return result.narrow(first_dim, 0, size)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.export.intervals import value_of
 from pipeline.export.padding.calls import Call, require, rule
-from pipeline.export.padding.sizes import NoRule, formula_of
+from pipeline.export.padding.sizes import NoRule, as_tensor, formula_of
 from pipeline.export.padding.tensors import extreme
 
 _NEUTRAL = {
@@ -49,7 +49,7 @@ def moments(call: Call) -> object:
     dtype = value_of(call.node).dtype
     wide = torch.promote_types(dtype, torch.float32)
     keepdim = bool(call.arguments.get("keepdim"))
-    count = math.prod(source.length(dim) for dim in dims)
+    count = as_tensor(math.prod(source.length(dim) for dim in dims))
     values = source.filled(0, dims).to(wide)
     if call.name == "mean":
         return (values.sum(dims, keepdim) / count).to(dtype)

@@ -86,12 +86,12 @@ class PaddedReplay(nn.Module):
         self._program = lambda: program
         self._name = spec.name
         self._has_branches = has_branches
-        self._safe_indices = functools.partial(set, _safe_indices(program.graph))
+        self._safe_indices = frozenset(_safe_indices(program.graph))
         self.outputs = _padded_outputs(program, spec, max_results)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         program = self._program()
-        replay = Replay(self._safe_indices(), self._has_branches)
+        replay = Replay(self._safe_indices, self._has_branches)
         inputs = iter(tensors)
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, given in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -115,7 +115,7 @@ class PaddedReplay(nn.Module):
         try:
             return _settled(_computed(node, replay), value_of(node), replay)
         except NoRule as error:
-            what = name_of(node) or getattr(node.target, "__name__", node.target)
+            what = name_of(node) or getattr(node.target, "__name__", "an operation")
             raise CannotPad(
                 f"{self._name} cannot be exported with fixed shapes: {what} reads across rows whose number depends on "
                 f"values, and has no form for padded ones.{line_in(node.stack_trace)}",
@@ -197,7 +197,8 @@ def _computed(node: fx.Node, replay: Replay) -> object:
     if replay.is_count(node) or name in _IDLE:
         return None
     if name == "_assert_scalar":
-        return _check(formula_of(value_of(node.args[0])), node, replay)
+        _check(node.args[0], replay)
+        return None
     if isinstance(value_of(node), SYMBOLIC) and any(map(replay.is_count, node.all_input_nodes)):
         return sizes.value(formula_of(value_of(node)))
     symbols = symbols_in([value_of(operand) for operand in node.all_input_nodes])
@@ -212,11 +213,12 @@ def _computed(node: fx.Node, replay: Replay) -> object:
     return target(*fx.map_arg(node.args, replay.values.get), **fx.map_arg(node.kwargs, replay.values.get))
 
 
-def _check(condition: sympy.Basic, node: fx.Node, replay: Replay) -> None:
+def _check(asserted: Any, replay: Replay) -> None:
     """The graph computes each assertion on a count that may fail."""
     sizes = replay.sizes
+    condition = formula_of(value_of(asserted))
     if not sizes.is_counted(condition):
-        torch_private.assume(fx.map_arg(node.args[0], replay.values.get))
+        torch_private.assume(replay.values.get(asserted, asserted))
         return
     if replay.has_branches and answer_for_some(condition):
         return

@@ -15,6 +15,7 @@ from pipeline.export.padding.tensors import Padded
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 #: Each with the number of last dimensions that it reads across.
 _OVER_LAST = {
+    **dict.fromkeys(("cdist", "_cdist_forward"), 1),
     **dict.fromkeys(("max_pool1d", "avg_pool1d", "adaptive_avg_pool1d", "upsample_linear1d", "upsample_nearest1d"), 1),
     **dict.fromkeys(("max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "adaptive_avg_pool2d"), 2),
     **dict.fromkeys(("_adaptive_avg_pool2d", "adaptive_max_pool2d", "upsample_nearest2d", "upsample_bilinear2d"), 2),

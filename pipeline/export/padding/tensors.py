@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.types import IntLikeType
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Padded:
         return torch.where(is_true, self.tensor, torch.full((), value, dtype=self.tensor.dtype))
 
 
-def positions(size: IntLikeType, dim: int, rank: int) -> Tensor:
+def positions(size: int, dim: int, rank: int) -> Tensor:
     """The indices of one dimension, which broadcast to a tensor of that rank."""
     return torch.arange(size)[(..., *[None] * (rank - 1 - dim))]
 
@@ -54,7 +53,7 @@ def taken(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     return tensor.index_select(dim, indices.clamp(0, tensor.shape[dim] - 1))
 
 
-def resized(tensor: Tensor, dim: int, size: IntLikeType) -> Tensor:
+def resized(tensor: Tensor, dim: int, size: int) -> Tensor:
     """With more or less padding."""
     if statically_known_true(tensor.shape[dim] == size):
         return tensor
