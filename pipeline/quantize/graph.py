@@ -100,7 +100,7 @@ class _Writer:
         """A node that asks for the weight's shape would keep it in the graph, beside its codes."""
         for initializer in weight.initializers:
             assert initializer.const_value is not None
-            for node, shape in list(shape_readers(initializer, initializer.const_value.shape.numpy())):
+            for node, shape in list(shape_readers(initializer, tuple(initializer.const_value.shape.numpy()))):
                 node.outputs[0].replace_all_uses_with(self._integers(*shape))
 
     def _weight(self, layer: Quantized, dtype: ir.DataType) -> ir.Value:

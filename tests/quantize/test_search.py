@@ -90,5 +90,7 @@ def test_a_build_reports_its_search_caches_it_and_keeps_no_data(tmp_path):
     assert "Kept wider: mix.2 (int8-weights)" in project.run("inspect", "out").assert_ok().stdout
 
     # A machine with onnx/ alone builds it, and the figure comes along.
-    built = project.build("--steps", "build,verify", "--backend", "tensorrt-rtx", config=None).assert_ok().json
+    result = project.build("--steps", "build,verify", "--backend", "tensorrt-rtx", config=None).assert_ok()
+    built = result.json
+    assert "quantized for a CPU" in result.stderr
     assert built["quality"] == report["quality"] and built["layers"]["model"]["unfused_qdq"] == 0

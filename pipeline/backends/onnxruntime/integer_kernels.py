@@ -19,7 +19,7 @@ from pipeline.backends.onnxruntime.integer_products import Finder, Product, Weig
 _DOMAIN = "com.microsoft"
 #: The kernels take codes without a sign, about the middle of their range. For INT8 they would also take signed weights,
 #: but a processor without VNNI then adds pairs of products in 16 bits, where they saturate.
-_TO_UNSIGNED = {TensorProto.INT4: 0x88, TensorProto.INT8: 0x80}
+_TO_UNSIGNED: dict[int, int] = {TensorProto.INT4: 0x88, TensorProto.INT8: 0x80}
 _MIDDLE = np.array(128, np.uint8)
 #: The `accuracy_level` at which MatMulNBits rounds each block of its input to INT8.
 _IN_INT8 = 4

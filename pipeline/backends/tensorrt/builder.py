@@ -42,6 +42,13 @@ def build_engine(
                 f"{target.backend} cannot build {component.name}: '{tensor.name}' is int16, which TensorRT lacks.",
                 "Make it int32, or use --backend onnxruntime.",
             )
+    if component.rounds_inputs:
+        log.logger.warning(
+            "%s was quantized for a CPU, and rounds its inputs in steps that only slow a GPU. Export it again with "
+            "--backend %s.",
+            component.name,
+            target.backend,
+        )
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if target.backend == "tensorrt-rtx" else "0"
     os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
     trt = installation.module(target.backend)

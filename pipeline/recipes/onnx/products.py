@@ -81,7 +81,7 @@ def _convolved(node: ir.Node, source: Tensor, weight: Tensor) -> Tensor:
     dilations = node.attributes.get_ints("dilations") or ones
     reaches = [(size - 1) * dilation + 1 for size, dilation in zip(weight.shape[2:], dilations, strict=True)]
     padding = []
-    kept = []
+    kept = [slice(None), slice(None)]
     for axis, (before, after) in enumerate(_pads(node, source.shape[2:], reaches, strides)):
         surplus = max(-((before - after) // strides[axis]), 0)
         count = (source.shape[2 + axis] + before + after - reaches[axis]) // strides[axis] + 1
@@ -89,7 +89,7 @@ def _convolved(node: ir.Node, source: Tensor, weight: Tensor) -> Tensor:
         kept.append(slice(surplus, surplus + count))
     groups = node.attributes.get_int("group", 1)
     result = _CONVOLUTIONS[weight.ndim](source, weight, None, list(strides), padding, list(dilations), groups)
-    return result[(..., *kept)]
+    return result[tuple(kept)]
 
 
 def _pads(node: ir.Node, sizes: Sequence[int], reaches: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
