@@ -132,8 +132,9 @@ def _draw_weights(model: torch.nn.Module) -> None:
         model.eval()
         for norm in norms:
             norm.train().momentum = 1.0
+        side = getattr(model.config, "image_size", 224)
         with torch.no_grad():
-            model(pixel_values=torch.rand(4, 3, 224, 224) * 2 - 1)
+            model(pixel_values=torch.rand(4, 3, side, side) * 2 - 1)
 
 
 def _shrunk(architecture: Architecture) -> Any:

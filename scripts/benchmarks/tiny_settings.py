@@ -36,6 +36,8 @@ _FOUR_LAYERS = {"num_hidden_layers": 4} | _stages(1, 2, 3, 4)
 _NECK = {"neck_hidden_sizes": [16, 32, 48, 64]}
 _DINO = _NECK | {"backbone_config": {"model_type": "dinov2", "reshape_hidden_states": False} | _FOUR_LAYERS}
 _BEIT = _FOUR_LAYERS | {"add_fpn": True}
+_EVEN_GRID = {"vision_config": {"patch_size": 28}}
+_TWO_TILES = {"image_grid_pinpoints": [[224, 448], [448, 224]]}
 _QWEN_TEXT = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 _QWEN_TOWER = {"depth": 2, "out_hidden_size": 64}
 
@@ -89,5 +91,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "qwen3_vl": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
     "glm4v": {"text_config": _QWEN_TEXT, "vision_config": _QWEN_TOWER},
     "got_ocr2": {"text_config": {"model_type": "qwen2", "num_hidden_layers": 2}},
+    **dict.fromkeys(["smolvlm", "idefics3"], _EVEN_GRID),
+    **dict.fromkeys(["llava_next", "llava_onevision"], _TWO_TILES),
+    "vipllava": {"vision_feature_layers": [-2, -1]},
     "gemma3": {"mm_tokens_per_image": 49},
 }

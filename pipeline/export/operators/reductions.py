@@ -28,7 +28,7 @@ def _is_of_all_or_of_a_mask(self: Tensor, dim: Sequence[int] = (), keepdim: bool
 def largest(self: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     """The stock form needs its dimensions, and TensorRT reduces no mask."""
     numbers = self.int() if self.dtype == torch.bool else self
-    return numbers.amax(dim or list(range(self.ndim)), keepdim).to(self.dtype) if self.ndim else self.clone()
+    return numbers.amax(list(dim or range(self.ndim)), keepdim).to(self.dtype) if self.ndim else self.clone()
 
 
 @rewrite(_aten.min.default, when=lambda self: self.dtype == torch.bool)
@@ -36,7 +36,7 @@ def largest(self: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Ten
 def smallest(self: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     """As for `largest`."""
     numbers = self.int() if self.dtype == torch.bool else self
-    return numbers.amin(dim or list(range(self.ndim)), keepdim).to(self.dtype) if self.ndim else self.clone()
+    return numbers.amin(list(dim or range(self.ndim)), keepdim).to(self.dtype) if self.ndim else self.clone()
 
 
 @rewrite(_aten.mean.dim, when=lambda self, dim, *_, **__: not dim and self.ndim)

@@ -132,7 +132,8 @@ def pool_whole_sides(original: Callable[..., Tensor], *arguments: Any, **named: 
     input = given["input"]
     pads = _for_each_side(given.get("padding", 0), rank)
     stride = given.get("stride")
-    steps = _for_each_side(stride, rank) if isinstance(stride, int | torch.SymInt) or stride else list(kernels)
+    is_left_out = stride is None or (isinstance(stride, Sequence) and not stride)
+    steps = _for_each_side(kernels if is_left_out else given["stride"], rank)
     # With a divisor of its own, a mean would be wrong.
     has_divisor = any(arguments[6:]) or named.get("divisor_override")
     for dim in range(-rank, 0):
