@@ -73,7 +73,7 @@ def drawn(batch_size: int, height: int, width: int) -> Tensor:
     with Image.open(PHOTO) as whole:
         for photo in photos:
             box = (random.uniform(0, 0.2, 4) + np.array([0, 0, 0.8, 0.8])) * (*whole.size, *whole.size)
-            photo[:] = whole.resize((width, height), Image.Resampling.BILINEAR, tuple(box))
+            photo[:] = np.asarray(whole.resize((width, height), Image.Resampling.BILINEAR, tuple(box)))
             photo ^= random.integers(_GRAIN, size=photo.shape, dtype=np.uint8)
             top, left = random.integers((height, width))
             patch = photo[top : top + height // 3 + 1, left : left + width // 3 + 1]

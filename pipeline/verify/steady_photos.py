@@ -32,7 +32,7 @@ def with_steady_photos(
         precision: That of the least exact component.
         completed: Gives a sample of inputs its outputs and those errors.
     """
-    chosen = []
+    chosen: list[Sample] = []
     for sizes, sample in zip(whole.plan, samples, strict=True):
         best = sample
         for draw in range(1, _MOST_DRAWS + 1):

@@ -30,7 +30,7 @@ _LANCZOS_DEGREE = 14
 
 def _lanczos(start: int) -> list[float]:
     fitted = Chebyshev.interpolate(lambda x: np.sinc(x + start) * np.sinc((x + start) / 3), _LANCZOS_DEGREE, [0, 1])
-    return fitted.convert(kind=Polynomial).coef.tolist()
+    return [float(coefficient.real) for coefficient in fitted.convert(kind=Polynomial).coef]
 
 
 #: For each whole pixel of distance: the kernel, as a polynomial in the rest of that distance, the constant first.

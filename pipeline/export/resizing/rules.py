@@ -64,7 +64,8 @@ def _in_pixels(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
         is_bound = rule.edges[0] * long > rule.edges[1] * short
         new_short = where(is_bound, _rounded(rule.edges[1] * short, long), new_short)
         new_long = where(is_bound, _scaled(rule.edges[1] * short, long, long) // short, new_long)
-        kept = where(_is_zero((new_short - short) * (new_short - short)), long, new_long)
+        # A photo whose shorter edge would not change stays as it is, even if it is a little too long.
+        kept = where((new_short > short - 1) & (new_short < short + 1), long, new_long)
         new_long = kept if rule.keeps_upright else where(is_upright, new_long, kept)
     return where(is_upright, new_long, new_short), where(is_upright, new_short, new_long)
 
