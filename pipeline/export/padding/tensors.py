@@ -50,6 +50,9 @@ def positions(size: int, dim: int, rank: int) -> Tensor:
 
 def taken(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
     """`index_select`, where the indices that serve for padding may be out of range."""
+    if not statically_known_true(tensor.shape[dim] >= 1):
+        # At some sizes, as after `x[1:]`, it has no row to repeat.
+        tensor = torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])], dim)
     return tensor.index_select(dim, indices.clamp(0, tensor.shape[dim] - 1))
 
 

@@ -30,7 +30,7 @@ def row_by_row(model, x):
     chosen = x[x[:, 0] > 0]
     whole = (chosen[:, 0] * 10).long() + 1
     planes = model.norm(model.conv(chosen.reshape(-1, 1, 2, 3))).flatten(1)
-    stacked = torch.stack(chosen.unbind(1)[:2], 1)
+    stacked = torch.cdist(torch.stack(chosen.unbind(1)[:2], 1), x[:, :2] + 3)
     return (
         model.mix(chosen).softmax(1),
         chosen[:, 0].log(),
