@@ -20,7 +20,7 @@ def test_the_installed_libraries_have_every_place():
     if importlib.util.find_spec("lerobot"):
         declared += patches.FLOW_NETWORKS.values()
     if not importlib.util.find_spec("torchvision"):
-        declared.remove(patches.RESIZED_SIZE)
+        declared = [patch for patch in declared if not patch.places[0].startswith("torchvision")]
     for patch in declared:
         always = dataclasses.replace(patch, only_if_imported=False)
         assert len(patches.attributes_of(always)) == len(patch.places)
