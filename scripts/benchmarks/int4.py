@@ -35,7 +35,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the case int4")
     group.add_argument("--bundles", type=Path, metavar="FOLDER", help="keeps its bundles, and reuses those that it has")
     group.add_argument("--gguf", type=Path, metavar="FILE", help="the model for llama.cpp, which is else left out")
-    group.add_argument("--llama-bench", default="llama-bench", metavar="PROGRAM")
+    group.add_argument(
+        "--llama-bench",
+        default="llama-bench",
+        metavar="PROGRAM",
+        help="one built for this processor: conda-forge's has no AVX2, and is far too slow to compare with",
+    )
     group.add_argument("--decoder", default=CASE.model, metavar="MODEL", help="in place of SmolLM2")
 
 
