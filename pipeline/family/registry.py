@@ -56,6 +56,7 @@ def locate(config: Config, root: Path) -> Source:
     if config.has_steps:
         kept |= {key: getattr(config, key) for key in ("end_to_end", "preprocess", "postprocess")}
     kept |= {"labels": config.labels} if config.labels else {}
+    kept |= {"max_results": config.max_results} if config.max_results else {}
     kept |= {"state": config.state} if config.state.is_declared else {}
     if config.formats and name in installed and installed[name].loads_for_quantization:
         kept["quantize"] = config.quantize

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -159,6 +159,7 @@ class _Replay(nn.Module):
         if node in numbers:
             return with_tensor_for_number(node, args, kwargs, numbers[node])
         if name_of(node) == "_assert_scalar":
-            torch_private.assume(args[0])  # The nodes after it may have been traced with that knowledge.
+            # The nodes after it may have been traced with that knowledge.
+            torch_private.assume(cast(bool, args[0]))
         target: Any = node.target
         return target(*args, **kwargs)

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from pipeline import load_bundle
+from pipeline.config import load_config
 from pipeline.contract.tensors import Padding, TensorSpec
 from pipeline.errors import InputError, StageError, VerificationError
 from pipeline.export.padding import calls
+from pipeline.family import registry
 from pipeline.runtime.contents import open_bundle
 from pipeline.runtime.triton.repository import write_repository
 from tests.export.program import models
@@ -33,6 +35,12 @@ def built(folder, function, **settings):
 @pytest.fixture(scope="module")
 def thresholded(tmp_path_factory):
     return built(tmp_path_factory.mktemp("thresholded"), above)
+
+
+def test_the_key_reaches_the_workers(tmp_path):
+    model = {"factory": f"{__name__}:Selecting", "sample": f"{__name__}:batch"}
+    source = registry.locate(*load_config({"model": model, "max_results": 7}, cwd=tmp_path))
+    assert source.config.max_results == 7
 
 
 def test_the_metadata_names_the_padded_outputs_and_their_count(thresholded):
