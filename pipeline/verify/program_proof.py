@@ -47,7 +47,6 @@ from pipeline.verify.program import NAME, as_component, runner_of
 from pipeline.verify.program_ties import ProgramTies
 from pipeline.verify.replay import Run, feed_of, gate_of, own_errors, with_true_rows
 from pipeline.verify.selections import Selecting, assert_results_fit, compare_selections
-from pipeline.verify.steady_photos import with_steady_photos
 from pipeline.wiring import structure
 from pipeline.wiring.encoders import unfused
 
@@ -155,10 +154,6 @@ class ProgramProof:
                 if rewritten:
                     samples = [Sample(sample.inputs, self._run(sample.inputs)) for sample in samples]
                 stored = self._with_own_errors(sampling.with_small_inputs(NAME, self._call, samples))
-                if self._is_staged and self._spec.precision != "fp32" and not self._spec.rounds_activations:
-                    floors = compare.noise_floors([sample.outputs for sample in stored])
-                    completed = functools.partial(self._completed, floors)
-                    stored = with_steady_photos(self._whole, stored, self._spec.precision, completed)
             gate = gate_of(self._spec, stored, self._metadata.verify)
             try:
                 assert_precision_serves(NAME, gate, own_errors(self._spec, stored), "the precision of some components")
@@ -289,12 +284,6 @@ class ProgramProof:
         is_exact = self._spec.precision == "fp32" and not self._spec.rounds_activations
         errors_in = self._rounding_errors if is_exact else self._precision_errors
         return [sampling.with_own_errors(sample, *errors_in(sample, floors)) for sample in samples]
-
-    def _completed(self, floors: Mapping[str, float], given: Sample) -> Sample:
-        """One more sample of a proven program in 16 bits, from its inputs."""
-        sample = Sample(given.inputs, self._run(given.inputs), periods=given.periods)
-        (ranked,) = self._ranked([sample], self._components.values())
-        return sampling.with_own_errors(ranked, *self._precision_errors(ranked, floors))
 
     def _rounding_errors(self, sample: Sample, floors: Mapping[str, float]) -> Iterator[dict[str, Errors]]:
         """How far the result moves with the last bits of each component's inputs, and then of its sums."""
