@@ -36,7 +36,7 @@ def read_image(path: Path | io.BytesIO, name: str | None = None, *, drops_alpha:
     Raises:
         InputError: It cannot be read, or it is an `UnclearImage`.
     """
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     name = name or str(path)
     try:
@@ -44,12 +44,24 @@ def read_image(path: Path | io.BytesIO, name: str | None = None, *, drops_alpha:
             # The further frames of a phone's JPEG are previews and maps of the first.
             if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
                 raise UnclearImage(name, "has several frames or pages", "Save the one that is meant by itself.")
-            return as_rgb(ImageOps.exif_transpose(image), name, drops_alpha=drops_alpha)
+            _turn_upright(image)
+            return as_rgb(image, name, drops_alpha=drops_alpha)
     except InputError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise InputError(f"{name} is no image that can be read: {cause}.", "Save it as PNG or JPEG.") from error
+
+
+def _turn_upright(image: Image.Image) -> None:
+    """Pillow 13 writes the camera's other notes back as it turns a photo, and fails on one of an unusual type."""
+    from PIL import ExifTags, ImageOps
+
+    image.load()
+    notes = image.getexif()
+    for tag in set(notes) - {ExifTags.Base.Orientation}:
+        del notes[tag]
+    ImageOps.exif_transpose(image, in_place=True)
 
 
 def as_rgb(image: Image.Image, name: str = "the image", *, drops_alpha: bool = False) -> Image.Image:
