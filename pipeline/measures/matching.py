@@ -65,7 +65,13 @@ def errors_in(matched: Matched, name: str, sample: Sample, floor: float, *, stri
     """Measure one output of a result that was matched with `sample`. The rest is as for `compare.measure`."""
     if name in sample.masks:
         return compare.measure_mask(matched.actual[name], matched.expected[name])
-    return compare.measure(matched.actual[name], matched.expected[name], floor, strict=strict)
+    expected = matched.expected[name]
+    errors = compare.measure(matched.actual[name], expected, floor, strict=strict)
+    is_matched = any(name in tally.outputs for tally in matched.tallies)
+    if is_matched and expected.dtype.kind in "iu" and expected.shape[1:] == (1,) and errors.worst:
+        # Near ties are allowed for already, so one wrong label is a fault, however many rows there are.
+        return compare.Errors(errors.relative, max(errors.worst, 1.0), errors.cosine)
+    return errors
 
 
 def match(outputs: Arrays, sample: Sample) -> Matched:

@@ -34,6 +34,12 @@ class Wide(detectors.Head):
         return x.gather(1, kept.expand(-1, -1, 16)).repeat(1, 1, 40)
 
 
+class Many(detectors.Head):
+    def forward(self, x):
+        scores, cells = self.score(x)[..., 0].topk(min(x.shape[1], 600))
+        return torch.cat([scores[..., None], self.box(x).gather(1, cells[..., None].expand(-1, -1, 4))], -1), cells % 7
+
+
 class Unsorted(detectors.Head):
     def forward(self, x):
         return tuple(self.score(x)[..., 0].topk(50, sorted=False))
@@ -120,6 +126,15 @@ def test_only_a_row_at_the_threshold_may_be_missing():
     by_score = sample.outputs["scores"].argsort()
     assert not fault_without(by_score[0])
     assert fault_without(by_score[np.searchsorted(sample.outputs["scores"][by_score], 0.505)])
+
+
+def test_one_wrong_label_among_thousands_of_rows_fails():
+    bench = bench_of(Many)
+    results = bench.results()
+    assert not any(bench.faults(results))
+    for result in results:
+        result["output_1"][0, 0] += 1
+    assert all(bench.faults(results)[1:])
 
 
 def test_a_count_must_be_that_of_the_rows_given():
