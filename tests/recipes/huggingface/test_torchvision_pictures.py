@@ -1,6 +1,9 @@
 """Processors of pictures and text where torchvision resizes, and those that cannot be had without it."""
 
+import json
+
 import pytest
+import transformers as hf
 
 from pipeline import InputError, load_bundle
 from tests.recipes.huggingface import families, seeing
@@ -11,7 +14,9 @@ pytestmark = pytest.mark.torchvision
 @pytest.mark.parametrize("make", [seeing.llava, seeing.smolvlm, seeing.gemma3, seeing.qwen2_5, seeing.qwen3])
 def test_plain_code_is_proved_equal_to_the_processor(tmp_path, make):
     seeing.saved(make, tmp_path)
-    assert b'"backend": "torch"' in families.subject_in(tmp_path, kv_cache=True).files["plain_pictures.json"]
+    plain = json.loads(families.subject_in(tmp_path, kv_cache=True).files["plain_pictures.json"])
+    backend = hf.AutoProcessor.from_pretrained(tmp_path).image_processor.backend
+    assert plain["resizing"]["backend"] == {"torchvision": "torch", "pil": "pillow"}[backend]
 
 
 @pytest.mark.slow
