@@ -135,10 +135,17 @@ def test_a_convolution_in_torch_is_the_files(tmp_path, attributes):
     torch.testing.assert_close(GivenGraph(path, to_quantize=True)(x=x), GivenGraph(path)(x=x))
 
 
-def test_a_file_that_is_quantized_already_is_refused(tmp_path):
-    text = """g (float[2] x) => (float[2] y) <float scale = {0.1}> {
-        codes = QuantizeLinear(x, scale)
-        y = DequantizeLinear(codes, scale)
-    }"""
+FIXED_SCALE = """g (float[2] x) => (float[2] y) <float scale = {0.1}> {
+    codes = QuantizeLinear(x, scale)
+    y = DequantizeLinear(codes, scale)
+}"""
+DYNAMIC_SCALE = """g (float[1, 2] x) => (int32[1, 1] y) <uint8[2, 1] weight = {1, 2}> {
+    codes, scale, zero = DynamicQuantizeLinear(x)
+    y = MatMulInteger(codes, weight, zero)
+}"""
+
+
+@pytest.mark.parametrize("text", [FIXED_SCALE, DYNAMIC_SCALE], ids=["fixed", "dynamic"])
+def test_a_file_that_is_quantized_already_is_refused(tmp_path, text):
     with pytest.raises(InputError, match="quantized already"):
         GivenGraph(saved(tmp_path, text), to_quantize=True)

@@ -11,12 +11,14 @@ from pipeline.errors import InputError, summary
 #: Those of a graph from PyTorch, which quantization expects.
 _OPSET = 20
 _IR_VERSION = 9
+#: Those that ONNX Runtime's quantizers write.
+_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "MatMulNBits")
 
 
 def assert_unquantized(name: str, model: onnx.ModelProto, precision: str) -> None:
     """Raise `InputError` for a file in 16 bits, or with quantized weights."""
     operators = {node.op_type for graph in graphs.graphs_in(model.graph) for node in graph.node}
-    is_quantized = "DequantizeLinear" in operators
+    is_quantized = not operators.isdisjoint(_QUANTIZED)
     if is_quantized or precision != "fp32":
         state = "quantized" if is_quantized else f"in {precision}"
         raise InputError(
