@@ -235,13 +235,14 @@ def _whole(
 
     def work() -> dict[str, Any]:
         with as_rewritten(subject, [candidate.graph for candidate in candidates], metadata.transforms):
+            strict = {}
             if runs_unrounded:
                 exact = {name: spec.unrounded() for name, spec in specs.items()}
                 with activations.unrounded():
-                    verify_whole(
+                    strict["unrounded"] = verify_whole(
                         subject, metadata, exact, in_turn(candidates, metadata, unrounded=True), every_size, seed
                     )
-            return verify_whole(subject, metadata, specs, in_turn(candidates, metadata), plan, seed)
+            return verify_whole(subject, metadata, specs, in_turn(candidates, metadata), plan, seed) | strict
 
     return Comparison(candidates[0].level, on_device(subject, captured.model.device, work))
 
@@ -250,21 +251,26 @@ def in_turn(
     candidates: Sequence[Candidate], metadata: Metadata, *, unrounded: bool = False
 ) -> dict[str, Callable[..., Any]]:
     """Each component's `run`. On the CPU, a large model's graphs would not all fit beside its fp32 weights."""
+    large = [candidate for candidate in candidates if candidate.graph.size > _LARGE and not candidate.gpu]
     loaded: dict[str, LoadedComponent] = {}
+
+    def load(candidate: Candidate) -> LoadedComponent:
+        # The optimizer would copy the mapped weights. But where activations are rounded, only this load shows a
+        # small fault in its rewrites: the component's own comparison has the noise.
+        literal = bool(large) and not candidate.graph.spec.rounds_activations
+        return candidate.load(metadata, literal=literal, unrounded=unrounded)
 
     def run(candidate: Candidate, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if (name := candidate.graph.spec.name) not in loaded:
             loaded.clear()
-            # The optimizer would copy the mapped weights.
-            loaded[name] = candidate.load(metadata, literal=True, unrounded=unrounded)
+            loaded[name] = load(candidate)
         return loaded[name].run(inputs)
 
-    large = [candidate for candidate in candidates if candidate.graph.size > _LARGE and not candidate.gpu]
     return {
         candidate.graph.spec.name: functools.partial(run, candidate)
         # A KV cache needs its engine to stay loaded.
         if candidate in large and not candidate.graph.spec.token_axes
-        else candidate.load(metadata, literal=bool(large), unrounded=unrounded)
+        else load(candidate)
         for candidate in candidates
     }
 

@@ -62,6 +62,8 @@ def assert_alike(bundle, exported, x):
 def test_int4_and_a_tied_head_run_in_integers_also_from_a_pack(tmp_path, monkeypatch, precision):
     exported = quantized(tmp_path, every_kind_of_product(), "int4", ids, data="tokens", precision=precision)
     assert exported.metadata["schema_version"] == 3 and exported.specs["model"].rounds_activations
+    strict = manifest(tmp_path)["whole_model"]["unrounded"]
+    assert {1, 5, 12} <= {sample["sizes"]["length"] for sample in strict["samples"]}
     bundle, nodes = nodes_that_run(
         pack(tmp_path / "out/engines", tmp_path / "model.espack").path, tmp_path, monkeypatch
     )
@@ -131,8 +133,11 @@ def test_the_machine_that_runs_a_pack_compares_its_own_kernels(tmp_path, monkeyp
         target._replay_component(contents, "model", LoadOptions())
 
 
-def test_a_fault_below_the_noise_of_rounding_fails_the_build(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_fault_below_the_noise_of_rounding_fails_the_build(tmp_path, monkeypatch, is_large):
     """It is in a rewrite at loading, so the graph as it is written is right."""
+    if is_large:
+        monkeypatch.setattr("pipeline.stages.verify._LARGE", 0)
 
     def rewrite(model, folder):
         integer_kernels.use_integer_kernels(model, folder)
