@@ -38,6 +38,8 @@ from pipeline.wiring.structure import Template
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+#: What a model raises for inputs that it does not take.
+REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
 
 def prepare(subject: Subject) -> None:

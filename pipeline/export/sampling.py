@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import logging
 import math
 import tempfile
@@ -25,25 +24,20 @@ from pipeline.export import activations, precision, reference
 from pipeline.export.frames import blame
 from pipeline.export.ranking.components import ranked
 from pipeline.export.ranking.decisions import Watch
+from pipeline.export.reference import REFUSALS
+from pipeline.export.sample_budget import with_small_inputs, with_small_outputs
 from pipeline.export.summary import whole_samples_file
 from pipeline.family.recording import Recorded
 from pipeline.measures.matching import errors_in, match
 from pipeline.pace import counted
-from pipeline.store.rankings import with_fewer_columns
-from pipeline.store.samples import Arrays, Sample, Subset, read_samples, write_samples
+from pipeline.store.samples import Arrays, Sample, read_samples, write_samples
 
 logger = logging.getLogger(__name__)
 
-#: For the tensors of one component's samples. The file's header fits in what is left of 16 MiB.
-BUDGET = 15 << 20
 #: A model that answers jitter with a smaller relative error than this is far from needing wider limits.
 CALM = 5e-6
 #: Of a component with more parameters, only the largest call is asked that.
 _LARGE = 1 << 28
-#: A ranked output keeps at least so many columns, whatever the budget.
-_LEAST_COLUMNS = 8
-#: What a model raises for inputs that it does not take.
-REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError)
 
 
 def write_samples_of(
@@ -270,93 +264,6 @@ def _keep_inputs_in_fp32(
         return spec, samples
     logger.warning("%s takes %s in fp32, since %s would spoil its result", spec.name, ", ".join(harmed), spec.precision)
     return wider, _with_precision_errors(wider, module, samples)
-
-
-def with_small_inputs(name: str, run: Callable[[Arrays], Arrays], samples: Sequence[Sample]) -> Sequence[Sample]:
-    """Where the inputs would fill the budget, each large one repeats its first rows, and PyTorch runs again."""
-    sizes = [value.nbytes for sample in samples for value in sample.inputs.values()]
-    if sum(sizes) <= BUDGET * 3 // 4:
-        return samples
-    share = _share(sizes, BUDGET // 2)
-    repeating = []
-    for sample in samples:
-        periods = {name: _period(value, share) for name, value in sample.inputs.items() if value.nbytes > share}
-        cycles = {
-            name: np.resize(sample.inputs[name].flat[:n], sample.inputs[name].shape) for name, n in periods.items()
-        }
-        try:
-            inputs = {**sample.inputs, **cycles}
-            outputs = run(inputs) if periods else sample.outputs
-            if any(np.isnan(output).any() for output in outputs.values()):
-                raise ValueError("it gives NaN")
-            repeating.append(Sample(inputs, outputs, periods=periods))
-        except REFUSALS as error:
-            logger.warning("a sample of %s stays large: with inputs that repeat, %s", name, summary(error))
-            repeating.append(sample)
-    return repeating
-
-
-def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """Of each output that does not fit in the rest of the budget, keep elements from every row and every column."""
-    used = sum(sample.periods.get(name, v.size) * v.itemsize for sample in samples for name, v in sample.inputs.items())
-    sizes = [value.nbytes for sample in samples for value in sample.outputs.values()]
-    room = max(BUDGET - used, BUDGET // 4)
-    if sum(sizes) + _ranking_bytes(samples) <= room:
-        return samples
-    samples = _with_small_rankings(samples, max(room - sum(sizes), room // 2))
-    room = max(room - _ranking_bytes(samples), room // 4)
-    share = _share(sizes, room)
-    thinned = []
-    for sample in samples:
-        subsets = {
-            name: Subset(
-                value.shape, _coprime(-(-value.nbytes // share), value.size, 1), bool(np.isfinite(value).all())
-            )
-            for name, value in sample.outputs.items()
-            if value.nbytes > share
-        }
-        sample = dataclasses.replace(sample, subsets=subsets)
-        thinned.append(dataclasses.replace(sample, outputs=sample.subsets_of(sample.outputs)))
-    return thinned
-
-
-def _with_small_rankings(samples: Sequence[Sample], room: int) -> list[Sample]:
-    """Every row stays, with fewer columns."""
-    most = max(
-        (rows.shape[1] for sample in samples for ranking in sample.rankings for rows in ranking.padding.values()),
-        default=0,
-    )
-    thinned = list(samples)
-    while _ranking_bytes(thinned) > room and most > _LEAST_COLUMNS:
-        most = max(most // 2, _LEAST_COLUMNS)
-        thinned = [
-            dataclasses.replace(sample, rankings=[with_fewer_columns(ranking, most) for ranking in sample.rankings])
-            for sample in samples
-        ]
-    return thinned
-
-
-def _ranking_bytes(samples: Sequence[Sample]) -> int:
-    return sum(ranking.nbytes for sample in samples for ranking in sample.rankings)
-
-
-def _share(sizes: Sequence[int], room: int) -> int:
-    """The most bytes that one tensor may take, if the smaller ones stay whole and all are to fit."""
-    for index, size in enumerate(sorted(sizes)):
-        if size * (len(sizes) - index) > room:
-            return room // (len(sizes) - index)
-        room -= size
-    return max(sizes)
-
-
-def _period(value: arrays.Array, share: int) -> int:
-    """Whole rows, so that each column keeps its kind of values; and so many that no two planes or images are alike."""
-    row = value.shape[-1] if 8 * value.shape[-1] * value.itemsize <= share else 1
-    return row * _coprime(share // (row * value.itemsize), value.size // row, -1)
-
-
-def _coprime(start: int, other: int, step: int) -> int:
-    return next(number for number in itertools.count(start, step) if math.gcd(number, other) == 1)
 
 
 def _size(values: Arrays) -> int:

@@ -27,7 +27,7 @@ from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.metadata import Metadata
 from pipeline.contract.tensors import TensorSpec, counts_of, format_sizes, own_outputs, sizes_of
 from pipeline.errors import EnginesmithError, VerificationError, summary
-from pipeline.export import activations, capture, precision, reference, sampling
+from pipeline.export import activations, capture, precision, reference, sample_budget, sampling
 from pipeline.export.axes import Sizes, around
 from pipeline.export.frames import blame
 from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
@@ -153,14 +153,14 @@ class ProgramProof:
             with rewritten() if rewritten else contextlib.nullcontext():
                 if rewritten:
                     samples = [Sample(sample.inputs, self._run(sample.inputs)) for sample in samples]
-                stored = self._with_own_errors(sampling.with_small_inputs(NAME, self._call, samples))
+                stored = self._with_own_errors(sample_budget.with_small_inputs(NAME, self._call, samples))
             gate = gate_of(self._spec, stored, self._metadata.verify)
             try:
                 assert_precision_serves(NAME, gate, own_errors(self._spec, stored), "the precision of some components")
             except VerificationError as error:
                 refusal = error
                 continue
-            write_samples(path, sampling.with_small_outputs(stored))
+            write_samples(path, sample_budget.with_small_outputs(stored))
             return
         raise refusal
 
@@ -309,7 +309,7 @@ class ProgramProof:
     def _run(self, inputs: Arrays, compute: Compute = precision.recompute, *, in_fp32: bool = True) -> Arrays:
         try:
             return self._call(inputs, compute, in_fp32=in_fp32)
-        except (EnginesmithError, *sampling.REFUSALS) as error:
+        except (EnginesmithError, *reference.REFUSALS) as error:
             sizes = format_sizes(sizes_of(self._spec.inputs, Sample(inputs, {}).shapes))
             fault = error.headline if isinstance(error, EnginesmithError) else summary(error)
             raise VerificationError(f"{NAME} fails at {sizes}, where PyTorch runs: {fault}") from error

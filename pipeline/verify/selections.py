@@ -23,7 +23,7 @@ from pipeline.export import precision
 from pipeline.export.layout import Layout
 from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
 from pipeline.export.ranking.components import ranked
-from pipeline.export.sampling import REFUSALS
+from pipeline.export.reference import REFUSALS
 from pipeline.runtime.values import has_failed
 from pipeline.store.samples import Arrays, Sample
 from pipeline.verify.gate import make_gate

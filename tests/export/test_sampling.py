@@ -7,7 +7,7 @@ from torch import nn
 
 from pipeline.contract.files import Span
 from pipeline.errors import VerificationError
-from pipeline.export import precision, sampling
+from pipeline.export import precision, sample_budget
 from pipeline.store.samples import read_samples
 from pipeline.verify.replay import verify_component
 from tests.export.workbench import Formula, run_module
@@ -22,7 +22,7 @@ def wide_rows(batch_size, length):
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    monkeypatch.setattr(sampling, "BUDGET", BUDGET)
+    monkeypatch.setattr(sample_budget, "BUDGET", BUDGET)
 
 
 def test_thinned_samples_catch_a_fault_in_any_one_row_or_column(tmp_path):

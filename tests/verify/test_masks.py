@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.export.sampling import with_small_outputs
+from pipeline.export.sample_budget import with_small_outputs
 from pipeline.store.samples import Sample
 from pipeline.verify.gate import make_gate
 

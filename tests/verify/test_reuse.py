@@ -10,7 +10,7 @@ from torch import nn
 from pipeline.compare import Errors
 from pipeline.contract.files import Span
 from pipeline.errors import VerificationError
-from pipeline.export import sampling
+from pipeline.export import sample_budget, sampling
 from pipeline.store.samples import Sample, read_samples
 from pipeline.verify.gate import Measured, make_gate, widened
 from pipeline.verify.whole import verify_whole
@@ -78,7 +78,7 @@ def test_the_proof_widens_its_limits_at_the_one_call_that_magnifies_rounding(tmp
     def sample(batch_size, length):
         return {"x": torch.randn(batch_size, length, 6) * (300 if length == 24 else 1)}
 
-    monkeypatch.setattr(sampling, "BUDGET", 2000)
+    monkeypatch.setattr(sample_budget, "BUDGET", 2000)
     run_module(tmp_path, Formula(lambda model, x: wrong_at(24, x.sin(), 1.0002)), sample, engine=False)
     assert measured_lengths == [24]
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from pipeline import compare
 from pipeline.contract.tensors import TensorSpec, format_shape, format_sizes
 from pipeline.errors import InputError, listing
-from pipeline.export import precision, sampling
+from pipeline.export import precision, reference
 from pipeline.export.axes import Sizes
 from pipeline.export.reference import call_model, draw, map_tensors, seed_everything, tensors_in
 from pipeline.export.state.explicit import as_sampled, call_untouched, first_arguments, is_declared
@@ -70,7 +70,7 @@ def initial_state(subject: Subject, recordings: Sequence[Recording], batch_size:
     first_calls = [_FirstCall.of(subject, recording, own, seed) for recording in recordings]
     # A sample may give the same values each time, and a state that follows from them would pass for a fixed one.
     altered = replace(usual, inputs=map_tensors(usual.inputs, _altered))
-    with contextlib.suppress(*sampling.REFUSALS):
+    with contextlib.suppress(*reference.REFUSALS):
         first_calls.append(_FirstCall.of(subject, altered, own, seed))
     sources = feed_back(state, usual.inputs, call_model(subject, usual.inputs)).sources
     specs = {name: _spec(name, recordings) for name in sources}

@@ -21,7 +21,7 @@ from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 from pipeline.errors import EnginesmithError, InputError, summary
-from pipeline.export import precision, sampling
+from pipeline.export import precision, reference, sample_budget, sampling
 from pipeline.export.axes import Sizes, sample_sizes
 from pipeline.export.capture import record
 from pipeline.export.frames import blame
@@ -105,7 +105,7 @@ def reference_stream(
             outputs = _pure_results(subject, tensors, sizes, pure_chunks, orders)
             own = _own_errors(outputs, results, floors, strict=False)
     noted = [sampling.with_own_errors(result, errors) for result, errors in zip(results, own, strict=False)]
-    thinned = sampling.with_small_outputs(noted)
+    thinned = sample_budget.with_small_outputs(noted)
     checkpoints = [Checkpoint(order, result) for order, result in zip(orders, thinned, strict=True)]
     return Stream([_without_state(state, chunk) for chunk in chunks], checkpoints)
 
@@ -122,7 +122,7 @@ def _recorded_chunks(subject: Subject, ranges: Mapping[str, AxisRange], config: 
         seed_everything(config.seed, "chunk", index)
         inputs = draw(subject, config.batch.opt, sizes)
         used += sum(tensor.nbytes for tensor in tensors_in(inputs))
-        if used > sampling.BUDGET // 2 and len(recordings) > 1:
+        if used > sample_budget.BUDGET // 2 and len(recordings) > 1:
             break
         recordings.append(record(subject, inputs, sizes))
     stored = next(stored_recordings(subject, recordings, config.batch.opt, config.seed), None)
@@ -180,7 +180,7 @@ def _expected(state: DeclaredState, chunks: Sequence[Chunk], orders: Sequence[Se
                 results.append(Sample({}, outputs))
     except EnginesmithError:
         raise
-    except sampling.REFUSALS as error:
+    except reference.REFUSALS as error:
         if not results:
             raise InputError(
                 f"the model itself fails in a stream's first call: {summary(error)}{blame(error)}",
@@ -221,7 +221,7 @@ def _own_errors(
 ) -> list[dict[str, Errors]]:
     """The errors of another run in PyTorch, at each checkpoint. They are infinite from where that run fails."""
     found: list[dict[str, Errors]] = []
-    with contextlib.suppress(*sampling.REFUSALS):
+    with contextlib.suppress(*reference.REFUSALS):
         for outputs in results:
             found.append(sampling.errors_of(outputs, expected[len(found)], floors, strict=strict))
     failed = dict.fromkeys(floors, Errors(math.inf, math.inf, 0.0))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pipeline.contract.files import Span
-from pipeline.export import sampling
+from pipeline.export import sample_budget
 from pipeline.export.ranking.decisions import Watch
 from pipeline.export.ranking.search import Reruns, with_rankings
 from pipeline.measures.pairing import by_likeness
@@ -202,9 +202,9 @@ def test_on_other_examples_diff_pairs_rows_only_as_far_as_stored_ties_reach():
 
 def test_samples_that_are_thinned_and_stored_are_matched_as_before(tmp_path, monkeypatch):
     bench = bench_of(Wide)
-    monkeypatch.setattr(sampling, "BUDGET", 200_000)
+    monkeypatch.setattr(sample_budget, "BUDGET", 200_000)
     path = tmp_path / "samples.safetensors"
-    write_samples(path, sampling.with_small_outputs(bench.samples))
+    write_samples(path, sample_budget.with_small_outputs(bench.samples))
     assert path.stat().st_size < 220_000
     stored = dataclasses.replace(bench, samples=read_samples(Span.of(path)))
     assert stored.samples[-1].rankings[0].layouts["output"].stride > 1

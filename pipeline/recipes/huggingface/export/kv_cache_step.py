@@ -15,8 +15,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.utils import ModelOutput
 
 from pipeline.contract.kv_cache import FreeSlots
-from pipeline.export.reference import map_tensors
-from pipeline.export.sampling import REFUSALS
+from pipeline.export.reference import REFUSALS, map_tensors
 from pipeline.recipes.huggingface.runtime.held_cache import PlainLayer
 from pipeline.recipes.huggingface.runtime.kv_cache import Layers, cache_keyword, holding, layers_of
 from pipeline.recipes.huggingface.runtime.seq2seq import encoder_result

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pipeline.errors import InputError, listing, summary
-from pipeline.export.sampling import REFUSALS
+from pipeline.export.reference import REFUSALS
 from pipeline.recipes.huggingface.export.pictures.samples import PictureSizes
 from pipeline.recipes.huggingface.export.pictures.towers import (
     ArrangedTileTower,
