@@ -24,7 +24,9 @@ _TOP = 5
 def takes_photo(program: Program) -> bool:
     """Whether it starts at a photo, by the steps that its config asked for."""
     given = [tensor for tensor in program.inputs if tensor.name not in program.optional_inputs]
-    return program.is_required and [(tensor.name, tensor.dtype) for tensor in given] == [(IMAGE, "uint8")]
+    # With `postprocess` alone, a model's own input may have that name, and its channels first.
+    kinds = [(tensor.name, tensor.dtype, tensor.shape[3:]) for tensor in given]
+    return program.is_required and kinds == [(IMAGE, "uint8", (3,))]
 
 
 def answer_photo(loaded: LoadedProgram, metadata: Metadata, question: Question) -> Answer:
