@@ -139,6 +139,12 @@ def assert_settings_agree(export: Export, config: Config) -> None:
     program = export.program.program if export.program else None
     if config.has_steps and not (program and program.is_required):
         raise InputError("the config asks for steps around the model, but onnx/ was exported with none.", _EXPORT_AGAIN)
+    if program and program.is_required:
+        pairs.append(("labels", config.labels or None, list(program.labels)))
+    outputs = [tensor for spec in specs.values() for tensor in spec.outputs]
+    for tensor in (*outputs, *(program.outputs if program else ())):
+        if tensor.padding:
+            pairs.append(("max_results", config.max_results, tensor.shape[tensor.padding.dimension]))
     pairs.append(("components", config.components or None, list(specs)))
     pairs.append(("transforms", config.transforms or None, list(metadata.transforms)))
     pairs.append(("quality.keep", config.quality.keep or None, metadata.mixed_precision.pins))
