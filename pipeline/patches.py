@@ -108,6 +108,11 @@ COMPLEX_MEAN = Patch(
     "On complex numbers, the tracer would fix the length that it divides by.",
 )
 SQRT = Patch(("math:sqrt",), "torch 2.13", "It would turn a length into a plain number.")
+MIN_AND_MAX = Patch(
+    ("torch._export.non_strict_utils:_tensor_min_max",),
+    "torch 2.13",
+    "It stands in for Python's `min` and `max`, and would branch on floats that follow from sizes.",
+)
 EYE = Patch(("torch:eye",), "torch 2.13", "It would fix a length.")
 AS_TENSOR = Patch(("torch:as_tensor", "torch:asarray"), "torch 2.13", "It would fix the sizes that it is given.")
 NEW_TENSOR = Patch(("torch:Tensor.new_tensor",), "torch 2.13", AS_TENSOR.reason)

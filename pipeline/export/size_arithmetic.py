@@ -33,9 +33,12 @@ from pipeline.export.frames import line_in
 from pipeline.export.guards import Domain, Point, axes_of_symbols, function_of
 from pipeline.export.operators.sizes import SPACED
 from pipeline.export.size_forms import Forms
+from pipeline.export.size_scales import scaled_size
 
 #: The most entries of a table in the graph.
 _MOST_ENTRIES = 1 << 20
+#: A scale is computed at up to so many sizes at once, which take 0.5 GB for each float.
+_MOST_SCALED = 1 << 26
 #: How far a float may be off, relative to its size, where nothing rounds or compares it.
 _TOLERANCE = 1e-6
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -108,7 +111,8 @@ class _Arithmetic:
         """Put an exact form in a node's place, and return whether it needs and has one."""
         forms = Forms()
         old = self.values[node]
-        if (exact := self._quotient(node, forms) or self._tabulated(node, forms)) is None:
+        exact = self._quotient(node, forms) or self._scaled(node, forms) or self._tabulated(node, forms)
+        if exact is None:
             return False
         new = forms.op("Cast", exact, to=old.dtype)
         maker = old.producer()
@@ -134,6 +138,16 @@ class _Arithmetic:
         if node.target is math.ceil:
             return forms.op("Neg", forms.floor_divide(forms.op("Neg", dividend), divisor))
         return forms.floor_divide(dividend, divisor)
+
+    def _scaled(self, node: fx.Node, forms: Forms) -> ir.Value | None:
+        """The form of a scale that follows from several axes. For one axis, a staircase has fewer nodes."""
+        axes = self._axes_of(node) or []
+        ranges = [self.domain.ranges[axis].sizes for axis in axes]
+        if len(axes) < 2 or math.prod(map(len, ranges)) > _MOST_SCALED:
+            return None
+        sizes = dict(zip(axes, np.ix_(*ranges), strict=True))
+        grid = {symbol: sizes[axis] for symbol, axis in self.symbols.items() if axis in sizes}
+        return scaled_size(node, self.values, grid, forms)
 
     def _tabulated(self, node: fx.Node, forms: Forms) -> ir.Value | None:
         """The form of a result of floats, from its value at each size."""
@@ -200,6 +214,9 @@ class _Arithmetic:
         for index in np.flatnonzero(~is_right)[:1]:
             sizes = format_sizes(dict(zip(axes, points[index], strict=True)))
             raise self._refusal(node, f"at {sizes}, Python computes {expected[index]} and the graph {actual[index]}")
+        is_listed = math.prod(len(self.domain.ranges[axis].sizes) for axis in axes) <= _MOST_ENTRIES
+        if not (is_replaced or is_listed) and len(axes) > 1 and _may_differ_rarely(node):
+            raise self._refusal(node, "it rounds a float made from several sizes, and at too many to compare them all")
 
     def _refusal(self, node: fx.Node, fault: str) -> StageError:
         return StageError(
@@ -290,6 +307,14 @@ def _may_differ(node: fx.Node) -> bool:
     if node.target is operator.floordiv:
         return not all(statically_known_true(_traced(argument) >= 0) for argument in node.args)
     return node.target not in _EXACT
+
+
+def _may_differ_rarely(node: fx.Node) -> bool:
+    """Whether it rounds floats of several integers, so that a spread of sizes can miss the few where fp32 errs."""
+    floats = _floats_behind(node)
+    integers = {operand for user in floats for operand in user.all_input_nodes} - floats
+    is_one_quotient = [step.target for step in floats - {node}] == [operator.truediv]
+    return not _is_float(node) and len(integers) > 1 and not is_one_quotient
 
 
 def _roots(node: fx.Node) -> set[fx.Node]:

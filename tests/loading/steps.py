@@ -16,6 +16,16 @@ def prepare_levels(image):
     return {"input": levels.flip(1) / 255}
 
 
+def letterbox(image):
+    _, height, width, _ = image.shape
+    scale = min(SIZE[0] / height, SIZE[1] / width)
+    rows = round(height * scale)
+    columns = int(width * scale)
+    pixels = functional.interpolate(image.permute(0, 3, 1, 2).float(), (rows, columns), mode="bilinear")
+    top = round((SIZE[0] - rows) / 2 - 0.1)
+    return functional.pad(pixels, (0, SIZE[1] - columns, top, SIZE[0] - rows - top), value=114) / 255
+
+
 def prepare_any_size(image):
     return image.permute(0, 3, 1, 2) / 255
 

@@ -9,6 +9,7 @@ import pipeline
 from pipeline import load_bundle
 from pipeline.config import Config, load_config
 from pipeline.errors import InputError, StageError, VerificationError
+from pipeline.export import size_arithmetic
 from pipeline.family import registry
 from pipeline.family.installed import family_named
 from pipeline.family.subject import Subject
@@ -61,6 +62,17 @@ def test_a_program_runs_both_functions_on_photos_of_any_size(tmp_path, prepare):
 
 
 @pytest.mark.slow
+def test_a_letterbox_may_choose_its_scale_with_floats(tmp_path, monkeypatch):
+    monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)  # As for photos of a real range.
+    build(tmp_path, engine=True, preprocess="letterbox")
+    with load_bundle(tmp_path / "out/onnx") as bundle, torch.no_grad():
+        for size in ((16, 49), (21, 32), (60, 17), (47, 47)):
+            image = photos.drawn(2, *size)
+            expected = classifier()(steps.letterbox(image))
+            np.testing.assert_allclose(bundle.run({"image": image.numpy()})["output"], expected, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_module_that_is_handed_over_needs_no_sample_beside_preprocess(tmp_path):
     functions = {"preprocess": f"{steps.__file__}:prepare", "postprocess": f"{steps.__file__}:scores"}
     pipeline.build(functions, tmp_path / "out", model=classifier(), axes=SMALL, backend="onnxruntime")
@@ -72,6 +84,8 @@ def test_a_module_that_is_handed_over_needs_no_sample_beside_preprocess(tmp_path
     pipeline.build({"end_to_end": True}, tmp_path / "out", axes=SMALL, backend="onnxruntime", steps="build,verify")
     with pytest.raises(InputError, match=r"axes\.image_height\.max is set to 70"):
         pipeline.build(None, tmp_path / "out", axes={"image_height": {"max": 70}}, steps="build")
+    with pytest.raises(InputError, match="labels is set to"):
+        pipeline.build({"labels": ["cup"]}, tmp_path / "out", steps="build")
 
 
 class Head(nn.Module):

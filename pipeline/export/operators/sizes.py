@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -63,6 +64,15 @@ def float_floor_division(original: Callable[..., float], dividend: float, diviso
 def reflected_floor_division(original: Callable[..., float], divisor: float, dividend: float) -> float:
     """As for `float_floor_division`."""
     return float_floor_division(lambda *_: original(divisor, dividend), dividend, divisor)
+
+
+@substitute(patches.MIN_AND_MAX)
+def least_or_most_float(original: Callable[..., object], *operands: Any, **options: Any) -> object:
+    """With no branch. Beside an integer, even the type of Python's result would depend on the sizes."""
+    are_floats = all(isinstance(operand, float | torch.SymFloat) for operand in operands)
+    if not (are_floats and len(operands) > 1 and _is_symbolic(*operands)) or "key" in options:
+        return original(*operands, **options)
+    return functools.reduce(torch.sym_max if options["tensor_callable"] is torch.maximum else torch.sym_min, operands)
 
 
 @substitute(patches.LINSPACE)

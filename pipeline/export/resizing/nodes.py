@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,32 +17,36 @@ class Value:
     def __init__(self, value: ir.Value) -> None:
         self.value = value
 
+    def new(self, kind: str, *operands: Operand) -> Value:
+        """Add a node to this value's graph."""
+        return node(kind, *operands)
+
     def __add__(self, other: Operand) -> Value:
-        return node("Add", self, other)
+        return self.new("Add", self, other)
 
     def __sub__(self, other: Operand) -> Value:
-        return node("Sub", self, other)
+        return self.new("Sub", self, other)
 
     def __mul__(self, other: Operand) -> Value:
-        return node("Mul", self, other)
+        return self.new("Mul", self, other)
 
     def __floordiv__(self, other: Operand) -> Value:
-        return node("Div", self, other)
+        return self.new("Div", self, other)
 
     def __rfloordiv__(self, other: int) -> Value:
-        return node("Div", other, self)
+        return self.new("Div", other, self)
 
     def __mod__(self, other: Operand) -> Value:
         return self - self // other * other
 
     def __lt__(self, other: Operand) -> Value:
-        return node("Less", self, other)
+        return self.new("Less", self, other)
 
     def __gt__(self, other: Operand) -> Value:
-        return node("Greater", self, other)
+        return self.new("Greater", self, other)
 
     def __and__(self, other: Value) -> Value:
-        return node("And", self, other)
+        return self.new("And", self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -68,7 +73,7 @@ def constant(numbers: ArrayLike) -> Value:
 
 def where(condition: Sizes | NDArray[np.bool_], chosen: Sizes | int, otherwise: Sizes | int) -> Sizes:
     """As `numpy.where`."""
-    choose: Any = (lambda *operands: node("Where", *operands)) if isinstance(condition, Value) else np.where
+    choose: Any = functools.partial(condition.new, "Where") if isinstance(condition, Value) else np.where
     return choose(condition, chosen, otherwise)
 
 

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.export.resizing.nodes import Sizes, where
-
-#: The bits of a float64 after its leading one.
-_MANTISSA = 52
-#: A quotient is multiplied by this, so that one below 1 has a leading bit too.
-_SHIFT = 1 << 16
+from pipeline.export.resizing.scaling import scaled
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ def _in_pixels(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
         is_tall = rule.edges[0] * width < rule.edges[1] * height
         limit = where(is_tall, height * 0 + rule.edges[0], rule.edges[1])
         edge = where(is_tall, height, width)
-        return _scaled(limit, edge, height), _scaled(limit, edge, width)
+        return scaled(limit, edge, height), scaled(limit, edge, width)
     is_upright = width < height
     short = where(is_upright, width, height)
     long = where(is_upright, height, width)
@@ -63,7 +59,7 @@ def _in_pixels(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
     if rule.kind == "bounded":
         is_bound = rule.edges[0] * long > rule.edges[1] * short
         new_short = where(is_bound, _rounded(rule.edges[1] * short, long), new_short)
-        new_long = where(is_bound, _scaled(rule.edges[1] * short, long, long) // short, new_long)
+        new_long = where(is_bound, scaled(rule.edges[1] * short, long, long) // short, new_long)
         # A photo whose shorter edge would not change stays as it is, even if it is a little too long.
         kept = where((new_short > short - 1) & (new_short < short + 1), long, new_long)
         new_long = kept if rule.keeps_upright else where(is_upright, new_long, kept)
@@ -78,26 +74,3 @@ def _rounded(dividend: Sizes, divisor: Sizes) -> Sizes:
     """`round(dividend / divisor)`, which takes a half to the even side."""
     halves = 2 * dividend // divisor
     return where(_is_zero(2 * dividend % divisor), halved_to_even(halves), (halves + 1) // 2)
-
-
-def _scaled(dividend: Sizes, divisor: Sizes, factor: Sizes) -> Sizes:
-    """`int(dividend / divisor * factor)`.
-
-    Where the true result is whole, Python may give one less: the quotient is rounded down to 53 bits, and the product
-    then lacks more than half of its own last bit. That is why DETR's longer edge is sometimes 1332, and not 1333.
-    """
-    exact = dividend * factor // divisor
-    leading = _leading_bit(dividend * _SHIFT // divisor)
-    # The quotient lacks `rest / divisor` of its last bit.
-    rest = dividend * _SHIFT % divisor * ((1 << _MANTISSA) // leading % divisor) % divisor
-    is_lost = 2 * rest * factor * leading > _leading_bit(exact - 1) * divisor * _SHIFT
-    return where(_is_zero(dividend * factor % divisor) & (2 * rest < divisor) & is_lost, exact - 1, exact)
-
-
-def _leading_bit(number: Sizes) -> Sizes:
-    """The greatest power of two that is at most a number below 2**32, or else 1."""
-    power = number * 0 + 1
-    for bits in (16, 8, 4, 2, 1):
-        higher = power * (1 << bits)
-        power = where(number < higher, power, higher)
-    return power

@@ -1,0 +1,49 @@
+"""A size that a letterbox scales with floats is Python's own, at every size of the photo."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.errors import StageError
+from pipeline.export import size_arithmetic
+from pipeline.export.resizing.scaling import scaled
+from tests.export.workbench import Formula, run_module, two_sequences
+
+AXES = {name: {"min": 2, "opt": usual, "max": 60} for name, usual in (("length", 9), ("other", 14))}
+
+
+@pytest.mark.parametrize(("rounding", "in_floats"), [("down", np.floor), ("up", np.ceil), ("to_even", np.rint)])
+def test_integers_round_as_float64_does(rounding, in_floats):
+    divisor, factor = np.meshgrid(np.arange(1, 400), np.arange(1, 400))
+    for dividend in (1, 640, 1333, 32767):
+        expected = in_floats(dividend / divisor * factor)
+        np.testing.assert_array_equal(scaled(np.full_like(divisor, dividend), divisor, factor, rounding), expected)
+
+
+def of_lengths(numbers):
+    def sizes(_, **inputs):
+        first, second = inputs.values()
+        return [first * number + second.mean() for number in numbers(first.shape[1], second.shape[1])]
+
+    return Formula(sizes)
+
+
+def letterbox(height, width):
+    scale = min(40 / height, 30 / width)
+    return round(height * scale), math.trunc(min(scale, 1.0) * width), math.ceil(height * (49 / max(height, width)))
+
+
+def test_a_scale_of_two_sizes_needs_no_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)
+    exported = run_module(tmp_path, of_lengths(letterbox), two_sequences, AXES, engine=False)
+    for length, other in ((11, 44), (49, 58), (25, 3), (2, 60)):
+        exported.assert_matches(length=length, other=other)
+
+
+def test_other_floats_of_two_sizes_are_refused_where_not_all_are_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)
+    model = of_lengths(lambda height, width: [math.floor(torch.sym_float(height) * 0.5 + width * 0.25)])
+    with pytest.raises(StageError, match=r"several sizes(?s:.*)Compute that with integers"):
+        run_module(tmp_path, model, two_sequences, AXES, engine=False)
