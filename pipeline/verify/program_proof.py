@@ -174,10 +174,12 @@ class ProgramProof:
         def in_graph(sample: Sample, forcing: Forcing) -> Arrays:
             with tempfile.TemporaryDirectory() as scratch, ForcingPyTorch(forcing):
                 forced = {}
+                before: list[str] = []
                 for name, selection in selections.items():
                     spec = self._traced.program.graphs[name]
                     model = read_graph(spec.onnx, self._spans[spec.onnx])
-                    force_graph(model, selection.lines, forcing)
+                    force_graph(model, selection.lines, forcing, before)
+                    before += selection.lines.values()
                     path = Path(scratch, spec.onnx)
                     path.write_bytes(model.SerializeToString())
                     forced[name] = _run_of(spec, {**self._spans, spec.onnx: Span.of(path)})

@@ -6,7 +6,7 @@ The samples may show only one of these: a trained detector finds nothing in nois
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +20,9 @@ from pipeline.contract.files import Span
 from pipeline.contract.tensors import TensorSpec, sizes_of
 from pipeline.errors import EnginesmithError, InputError, VerificationError
 from pipeline.export import precision
+from pipeline.export.guards import spread
 from pipeline.export.layout import Layout
-from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
+from pipeline.export.padding.forcing import Forced, Forcing, ForcingPyTorch, force_graph
 from pipeline.export.ranking.components import ranked
 from pipeline.export.reference import REFUSALS
 from pipeline.runtime.values import has_failed
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 #: How many rows a selection that finds nothing is made to give. The next is for results beyond `max_results`.
 _FEW = (7, 1)
+#: Of a line that runs several times, so many runs are each emptied alone.
+_MOST_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,11 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             "on the rows that the model's own conditions leave out.",
             "Have `sample` give inputs for which the model finds something.",
         )
-    emptied = [lines, *([line] for line in lines)] if selecting.branches and len(lines) > 1 else [lines]
-    for empty_lines in emptied:
-        fault = comparison.fault_without_rows({**(some or {}), **dict.fromkeys(empty_lines, "none")})
+    emptied: list[Forcing] = [dict.fromkeys(lines, ("none",))]
+    if selecting.branches:
+        emptied += _emptied_alone(lines, selecting.lines, watch, some or {})
+    for forcing in emptied:
+        fault = comparison.fault_without_rows({**(some or {}), **forcing})
         if fault and selecting.branches:
             places = "".join(f"\n  {line}" for line in dict.fromkeys(selecting.branches))
             raise VerificationError(
@@ -140,10 +145,29 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             )
 
 
+def _emptied_alone(
+    lines: Sequence[str], in_graph: Sequence[str], watch: ForcingPyTorch, some: Forcing
+) -> Iterator[Forcing]:
+    """Each line, and single runs of a line. Only then does a `break` show, or a `return` that drops other rows."""
+    for line in lines:
+        if len(lines) > 1:
+            yield {line: ["none"]}
+        runs = watch.runs_of(line)
+        total = watch.lines.count(line)
+        # The graph's selections must be known to stand for PyTorch's, one by one.
+        if runs < 2 or total % runs or in_graph.count(line) not in (0, total):
+            continue
+        each_run = total // runs
+        for run in spread(range(runs), _MOST_RUNS):
+            turns: list[Forced] = list(some.get(line, [None])) * total
+            turns[run * each_run : (run + 1) * each_run] = ["none"] * each_run
+            yield {line: turns}
+
+
 def _compare_some(comparison: _Comparison, lines: Sequence[str], unseen: Sequence[str]) -> Forcing | None:
     """Returns what makes each selection give rows, or `None` if PyTorch then has none for an `unseen` output."""
     for few in _FEW:
-        forcing = dict.fromkeys(lines, few)
+        forcing: Forcing = dict.fromkeys(lines, (few,))
         mode = ForcingPyTorch(forcing)
         expected = comparison.expected(mode)
         if expected is None or not all(expected[name].size for name in unseen):
@@ -202,7 +226,10 @@ class _Comparison:
         sizes = sizes_of(spec.inputs, self.sample.shapes)
         if not gate.fault([gate.measure(sizes, actual, expected)]):
             return None
-        with ForcingPyTorch(forcing):
+        # Each run of the search for ties must start at a line's first turn, also where the model leaves a loop early.
+        one_run = ForcingPyTorch(forcing)
+        self.expected(one_run)
+        with ForcingPyTorch({line: turns[: one_run.lines.count(line) or None] for line, turns in forcing.items()}):
             reference = self.selecting.with_ties(Sample(self.sample.inputs, expected))
         return gate.fault([gate.measure_against(sizes, actual, reference)])
 

@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from pipeline import patches
 from pipeline.errors import StageError
 from pipeline.export.frames import current_line, is_framework
-from pipeline.export.padding.selections import counted_symbols
+from pipeline.export.padding.selections import counted_symbols, shortened_symbols
 
 T = TypeVar("T")
 _BRANCHES = "branches on whether something was found"
@@ -87,14 +87,25 @@ def _open_answer(condition: Any) -> bool | None:
 
 
 def note_branches(name: str, branches: Sequence[Branch], program: ExportedProgram) -> None:
-    """Keep the branches' lines with their trace. Raises `StageError` for one on a number that no selection gave."""
+    """Keep the branches' lines with their trace.
+
+    Raises:
+        StageError: One is on a number that emptying the selections would not prove.
+    """
     counted = counted_symbols(program.graph) if branches else set()
+    shortened = shortened_symbols(program.graph) if branches else set()
     for branch in branches:
         if not branch.condition.expr.free_symbols <= counted:
             raise StageError(
                 f"{name} cannot be exported: its Python code branches on, or reads, the values of a tensor.\n"
                 f"  {branch.line}",
                 "Write that with torch.where or other tensor operations.",
+            )
+        if branch.condition.expr.free_symbols & shortened:
+            raise StageError(
+                f"{name} cannot be exported: it branches on the size of a part of the rows that it selects.\n"
+                f"  {branch.line}",
+                "Ask only whether the selection itself is empty, or write that branch with torch.where.",
             )
     program.graph_module.meta[_BRANCHES] = [branch.line for branch in branches]
 

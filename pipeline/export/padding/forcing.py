@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import onnx
@@ -12,21 +14,39 @@ from onnx import helper
 from torch import Tensor
 
 from pipeline.export import torch_private
-from pipeline.export.frames import current_line
+from pipeline.export.frames import current_line, is_framework
 
-#: By the line of a selection, what it gives: `none`, or a number of first rows wherever its mask selects none.
-Forcing = Mapping[str, Literal["none"] | int]
+#: What a selection gives: `none`, a number of first rows wherever its mask selects none, or with `None` its own rows.
+Forced = Literal["none"] | int | None
+#: By line, that for each of the line's selections in turn. After the last, the first applies again.
+Forcing = Mapping[str, Sequence[Forced]]
 
 
-def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forcing) -> None:
-    """Change what the selections of some lines give. `lines` is that of the layout's `selections`."""
+def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forcing, before: Sequence[str] = ()) -> None:
+    """Change what the selections of some lines give.
+
+    Args:
+        model: Is changed in place.
+        lines: That of the layout's `selections`.
+        forcing: What they give.
+        before: The line of each selection in the graphs that run before this one.
+    """
+    turns = collections.Counter(before)
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
-        forced = forcing.get(lines[node.name]) if node.name in lines else None
+        forced = None
+        if node.name in lines:
+            line = lines[node.name]
+            forced = _in_turn(forcing.get(line, [None]), turns[line])
+            turns[line] += 1
         nodes += [node] if forced is None else _forced(node, forced)
     graph = helper.make_graph(nodes, "forced", [], [])
     del model.graph.node[:]
     model.graph.node.extend(graph.node)
+
+
+def _in_turn(choices: Sequence[Forced], turn: int) -> Forced:
+    return choices[turn % len(choices)]
 
 
 def _forced(node: onnx.NodeProto, forced: str | int) -> list[onnx.NodeProto]:
@@ -48,6 +68,18 @@ def _forced(node: onnx.NodeProto, forced: str | int) -> list[onnx.NodeProto]:
     return [*nodes, helper.make_node("Or", [own, added], node.output)]
 
 
+@dataclass(frozen=True)
+class _Selection:
+    mask: Tensor
+    #: The mask's values at the time.
+    values: Tensor
+    line: str
+    #: Tells apart the selections that are written on one line.
+    instruction: int
+    #: How many selections its line had made before.
+    turn: int
+
+
 class ForcingPyTorch(torch_private.DispatchMode):
     """As `force_graph`, for the calls within the block. A mask goes by the first line that selects with it.
 
@@ -64,13 +96,17 @@ class ForcingPyTorch(torch_private.DispatchMode):
         self.has_changed = False
         self._forcing = forcing
         self._otherwise = otherwise
-        #: Each mask that has selected, with its values at the time and its line.
-        self._seen: list[tuple[Tensor, Tensor, str]] = []
+        self._seen: list[_Selection] = []
 
     @property
     def lines(self) -> list[str]:
-        """Those that have selected rows."""
-        return [line for _, _, line in self._seen]
+        """That of each selection so far."""
+        return [selection.line for selection in self._seen]
+
+    def runs_of(self, line: str) -> int:
+        """How often a line has run, as in a loop or in a function that is called twice."""
+        instructions = [selection.instruction for selection in self._seen if selection.line == line]
+        return instructions.count(instructions[0]) if instructions else 0
 
     def __torch_dispatch__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Mapping[str, object] | None = None
@@ -100,16 +136,19 @@ class ForcingPyTorch(torch_private.DispatchMode):
         # The graph has torchvision's suppression as one operator, without the selections in its loop over classes.
         if any(frame.f_code.co_name == "_batched_nms_vanilla" for frame, _ in traceback.walk_stack(None)):
             return mask
-        forced = self._forcing.get(self._line_of(mask), self._otherwise)
+        selection = self._selection_of(mask)
+        forced = _in_turn(self._forcing.get(selection.line, [self._otherwise]), selection.turn)
         if forced is None or (forced == "none") != bool(mask.any()):
             return mask
         self.has_changed = True
         return (torch.arange(mask.numel(), device=mask.device) < (0 if forced == "none" else forced)).view(mask.shape)
 
-    def _line_of(self, mask: Tensor) -> str:
-        for known, values, line in self._seen:
-            if known is mask and values.equal(mask):
-                return line
+    def _selection_of(self, mask: Tensor) -> _Selection:
+        for selection in self._seen:
+            if selection.mask is mask and selection.values.equal(mask):
+                return selection
         line = current_line()
-        self._seen.append((mask, mask.clone(), line))
-        return line
+        frames = (frame for frame, _ in traceback.walk_stack(None) if not is_framework(frame.f_code.co_filename))
+        instruction = next((frame.f_lasti for frame in frames), 0)
+        self._seen.append(_Selection(mask, mask.clone(), line, instruction, self.lines.count(line)))
+        return self._seen[-1]

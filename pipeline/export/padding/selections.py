@@ -6,6 +6,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from pipeline.export import torch_private
 from pipeline.export.intervals import name_of, value_of
 from pipeline.export.padding.sizes import SYMBOLIC, formula_of
 
@@ -47,6 +48,37 @@ def counted_symbols(graph: fx.Graph) -> set[sympy.Basic]:
         if is_selection(node) or counted & symbols_in(operands) or (is_block and _block_selects(node)):
             counted |= new
     return counted
+
+
+def shortened_symbols(graph: fx.Graph) -> set[sympy.Basic]:
+    """The counted sizes that may be zero though every selection has found something, as that of `rows[1:]`."""
+    counted = counted_symbols(graph)
+    seen: set[sympy.Basic] = set()
+    shortened: set[sympy.Basic] = set()
+    for node in graph.nodes:
+        new = (symbols_in(value_of(node)) & counted) - seen
+        seen |= new
+        if not new:
+            continue
+        operands = node.all_input_nodes
+        is_block = any(operand.op == "get_attr" for operand in operands)
+        keeps_a_row = is_selection(node) or is_block or _is_slice_from_the_front(node)
+        if not keeps_a_row or (not is_selection(node) and shortened & symbols_in(list(map(value_of, operands)))):
+            shortened |= new
+    return shortened
+
+
+def _is_slice_from_the_front(node: fx.Node) -> bool:
+    """Whether a node is a slice that has the first row, even where each selection has found only one."""
+    if name_of(node) != "slice":
+        return False
+    arguments = torch_private.named_arguments(node)
+    if arguments["start"] not in (None, 0):
+        return False
+    if arguments["end"] is None:
+        return True
+    end = formula_of(value_of(arguments["end"]))
+    return bool(end.xreplace(dict.fromkeys(end.free_symbols, sympy.Integer(1))) >= 1)
 
 
 def _block_selects(node: fx.Node) -> bool:

@@ -126,6 +126,31 @@ def test_a_selection_that_only_steers_a_branch_is_emptied_too(tmp_path):
         built(tmp_path, lambda _, x: x * 2 if x[x > 0].numel() else x)
 
 
+def by_column(*, stops):
+    def function(_, x):
+        found = [x.new_zeros(0, 6)]
+        for column in range(2):
+            rows = x[x[..., column] > -0.5]
+            if len(rows) == 0 and stops:
+                break
+            if len(rows) == 0:
+                continue
+            found.append(rows)
+        return torch.cat(found)
+
+    return function
+
+
+def test_a_loop_that_stops_at_the_first_empty_selection_is_refused(tmp_path):
+    with pytest.raises(VerificationError, match=r"(?s)where it finds nothing.*and stops"):
+        built(tmp_path, by_column(stops=True), max_results=200)
+
+
+@pytest.mark.slow
+def test_a_loop_that_skips_empty_selections_builds(tmp_path):
+    built(tmp_path, by_column(stops=False), max_results=200).assert_matches()
+
+
 def test_without_the_key_the_refusal_gives_its_line(tmp_path):
     with pytest.raises(StageError, match="Add the line `max_results: 300`"):
         built(tmp_path, centred(0), max_results=None)

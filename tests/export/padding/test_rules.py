@@ -163,6 +163,7 @@ def test_fixed_outputs_need_no_key():
         (lambda _, x: x[x[:, 0] > 0].median(0)[0], r"(?s)median reads across rows.*test_rules.py:\d+"),
         (lambda _, x: (x[:, 0] > 0).nonzero().squeeze(), r"squeeze\(1\)"),
         (lambda _, x: x[x[:, 0] > 0] if x[x > 0].numel() > 9 else x, "branches on"),
+        (lambda _, x: x if x[x[:, 0] > 0][1:].numel() else -x, "a part of the rows"),
     ],
 )
 def test_what_has_no_rule_is_refused_by_its_line(function, words):
