@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from pipeline.export.intervals import value_of
-from pipeline.export.padding.calls import POINTWISE, Call, rule, shape_of
+from pipeline.export.padding.calls import POINTWISE, Call, require, rule, shape_of
 from pipeline.export.padding.sizes import NoRule
-from pipeline.export.padding.tensors import Padded
+from pipeline.export.padding.tensors import Padded, resized
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 #: Each with the number of last dimensions that it reads across.
@@ -24,11 +24,26 @@ _OVER_LAST = {
 }
 
 
-@rule("clone", "alias", "detach", "_to_copy", "copy", "fill", "masked_fill", "lift_fresh_copy", "tril", "triu")
-@rule("permute", "transpose", "t", "unsqueeze", "expand", "stack", "gelu", "hardswish", "hardtanh", "leaky_relu")
+@rule("clone", "alias", "detach", "_to_copy", "fill", "masked_fill", "lift_fresh_copy", "tril", "triu")
+@rule("permute", "transpose", "t", "unsqueeze", "stack", "gelu", "hardswish", "hardtanh", "leaky_relu")
 @rule("zeros", "ones", "empty", "new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like")
 def as_it_is(call: Call) -> object:
     return call.run()
+
+
+@rule("expand", "copy")
+def broadcast(call: Call) -> object:
+    """The result may have another bound than the source, as in `out[: len(rows)] = rows`, but not another count."""
+    name = "src" if call.name == "copy" else "self"
+    source = call.operand(name)
+    sizes = call.replay.sizes
+    tensor = source.tensor
+    for dim, count in source.counts.items():
+        formula = shape_of(call.node)[dim - tensor.ndim]
+        if count is not sizes.value(formula):
+            require(count == sizes.value(formula), "a selection must have as many rows as the code expects")
+        tensor = resized(tensor, dim, sizes.bound(formula))
+    return call.run(src=tensor) if call.name == "copy" else call.run(tensor)
 
 
 @rule(POINTWISE, "floor_divide")

@@ -140,6 +140,19 @@ def test_assertions_on_a_count_are_computed():
     assert graph.fails(with_positive_rows(LENGTH, 3))
 
 
+def test_rows_that_do_not_fit_where_they_are_written_fail():
+    def written(_, x):
+        chosen = x[x[:, 0] > 0]
+        front = torch.zeros(7, 6)
+        front[: len(chosen)] = chosen
+        return front
+
+    graph = PaddedGraph(written)
+    for count in (0, 1, 7):
+        graph.assert_matches(with_positive_rows(LENGTH, count))
+    assert graph.fails(with_positive_rows(LENGTH, 8))
+
+
 def test_two_selections_that_meet_must_be_of_one_size():
     graph = PaddedGraph(lambda _, x: x[x[:, 0] > 0] + x[x[:, 0] > 0.001].flip(0), max_results=6)
     x = with_positive_rows(LENGTH, 4)
