@@ -136,7 +136,8 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             raise VerificationError(
                 f"{name} cannot be exported: where it finds nothing, it does not give what its usual code would on no "
                 f"rows ({fault}).{places}",
-                "Give empty tensors there, or write that branch with torch.where.",
+                "Give empty tensors there, and select rows that belong together with one mask that is computed once. "
+                "Or write that branch with torch.where.",
             )
         if fault:
             raise VerificationError(
