@@ -87,7 +87,13 @@ class Captured:
 
     def _definition_digest(self, files: Sequence[object]) -> str:
         code = {name: file.sha256 for name, file in self.imported.items()}
-        return digest_of([code, self.model.source.model.model_dump(mode="json")["args"], files])
+        definition = [code, self.model.source.model.model_dump(mode="json")["args"], files]
+        config = self.model.source.config
+        if config.has_steps:
+            definition.append(
+                [config.end_to_end, *(Path(step or "").name for step in (config.preprocess, config.postprocess))]
+            )
+        return digest_of(definition)
 
     def demands(self, *warm_ups: Callable[[], object], memory: int = 0, gpu: str | None = None) -> Demands:
         """Those of a job that needs the loaded model, and `memory` besides."""

@@ -1,5 +1,7 @@
 """`preprocess` and `postprocess` become part of the program, or the build fails."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from pipeline.family.installed import family_named
 from pipeline.family.subject import Subject
 from pipeline.loading import photos, user_steps
 from pipeline.loading.load_model import made_ready
+from pipeline.stages.capture import Captured
 from pipeline.stages.model import find_model
 from pipeline.store.cache import Cache
 from tests.export.workbench import run_subject
@@ -183,6 +186,17 @@ def test_the_functions_files_are_in_the_steps_keys(tmp_path):
     assert first != inputs("one = two = abs", "two")
     assert first != inputs("one = two = round", "one")
     assert str(tmp_path) not in str(first)
+
+
+def test_an_export_is_not_defined_as_a_model_with_another_function_of_the_same_file(tmp_path):
+    def digest(function):
+        model = {"factory": f"{__name__}:classifier", "sample": f"{__name__}:sample"}
+        config, root = load_config({"model": model, "postprocess": f"own.py:{function}"}, cwd=tmp_path)
+        found = find_model(config, root, Cache(tmp_path / "cache").digests, on_cluster=False, assume_unchanged=False)
+        return Captured._definition_digest(types.SimpleNamespace(model=found, imported={}), [])
+
+    (tmp_path / "own.py").write_text("one = two = abs")
+    assert digest("one") == digest("one") != digest("two")
 
 
 def test_a_model_with_a_function_of_the_users_is_loaded_on_every_run(tmp_path):
