@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pipeline.backends import arrays
+from pipeline.contract.kv_cache import PAST, PAST_MASK
 from pipeline.errors import summary
 from pipeline.export.reference import REFUSALS
 from pipeline.store.rankings import with_fewer_columns
-from pipeline.store.samples import Arrays, Sample, Subset
+from pipeline.store.samples import Arrays, Sample, Subset, repeated
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +33,12 @@ def with_small_inputs(name: str, run: Callable[[Arrays], Arrays], samples: Seque
     share = _share(sizes, BUDGET // 2)
     repeating = []
     for sample in samples:
-        periods = {name: _period(value, share) for name, value in sample.inputs.items() if value.nbytes > share}
         cycles = {
-            name: np.resize(sample.inputs[name].flat[:n], sample.inputs[name].shape) for name, n in periods.items()
+            name: _cycle(sample.inputs, name, share) for name, value in sample.inputs.items() if value.nbytes > share
         }
+        periods = {name: cycle.shape for name, cycle in cycles.items()}
         try:
-            inputs = {**sample.inputs, **cycles}
+            inputs = {**sample.inputs, **{name: repeated(cycle, sample.shapes[name]) for name, cycle in cycles.items()}}
             outputs = run(inputs) if periods else sample.outputs
             if any(np.isnan(output).any() for output in outputs.values()):
                 raise ValueError("it gives NaN")
@@ -50,7 +51,11 @@ def with_small_inputs(name: str, run: Callable[[Arrays], Arrays], samples: Seque
 
 def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
     """Of each output that does not fit in the rest of the budget, keep elements from every row and every column."""
-    used = sum(sample.periods.get(name, v.size) * v.itemsize for sample in samples for name, v in sample.inputs.items())
+    used = sum(
+        math.prod(sample.periods.get(name, value.shape)) * value.itemsize
+        for sample in samples
+        for name, value in sample.inputs.items()
+    )
     sizes = [value.nbytes for sample in samples for value in sample.outputs.values()]
     room = max(BUDGET - used, BUDGET // 4)
     if sum(sizes) + _ranking_bytes(samples) <= room:
@@ -99,6 +104,23 @@ def _share(sizes: Sequence[int], room: int) -> int:
             return room // (len(sizes) - index)
         room -= size
     return max(sizes)
+
+
+def _cycle(inputs: Arrays, name: str, share: int) -> arrays.Array:
+    """The part of an input that is to repeat, of at most `share` bytes."""
+    value = inputs[name]
+    if name.startswith(PAST) and PAST_MASK in inputs:
+        tokens = share * value.shape[2] // value.nbytes
+        if tokens > 1:
+            return _first_and_last_tokens(value, inputs[PAST_MASK], tokens)
+    return value.flat[: _period(value, share)]
+
+
+def _first_and_last_tokens(cache: arrays.Array, mask: arrays.Array, count: int) -> arrays.Array:
+    """Attention leans on a text's first token and its latest ones. Without its own, a head magnifies every rounding."""
+    places = np.tile(np.arange(cache.shape[2] - count, cache.shape[2]), (len(cache), 1))
+    places[:, 0] = (mask != 0).argmax(1)
+    return np.take_along_axis(cache, places[:, None, :, None], 2)
 
 
 def _period(value: arrays.Array, share: int) -> int:

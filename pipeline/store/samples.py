@@ -34,8 +34,8 @@ class Sample:
     outputs: Arrays
     #: By output, the errors of PyTorch itself in the component's precision.
     own_errors: Mapping[str, Any] = field(default_factory=dict)
-    #: The inputs that repeat after so many elements, of which only those are stored.
-    periods: Mapping[str, int] = field(default_factory=dict)
+    #: For each input that is `repeated`, the shape of its first period, which alone is stored.
+    periods: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     subsets: Mapping[str, Subset] = field(default_factory=dict)
     #: For outputs that are ranked lists: what else near ties allow in them.
     rankings: Sequence[Ranking] = ()
@@ -67,10 +67,21 @@ class Sample:
         return kept
 
 
+def repeated(cycle: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """A vector repeats over all elements in their order. Any other array repeats along its own axes."""
+    if cycle.ndim == 1:
+        return np.resize(cycle, shape)
+    return np.pad(cycle, [(0, size - period) for size, period in zip(shape, cycle.shape, strict=True)], "wrap")
+
+
+def _cycle_of(value: NDArray[Any], period: Sequence[int]) -> NDArray[Any]:
+    return value.reshape(-1)[: period[0]] if len(period) == 1 else value[tuple(map(slice, period))]
+
+
 def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     tensors: dict[str, NDArray[Any]] = {}
     for index, sample in enumerate(samples):
-        cycles = {name: sample.inputs[name].reshape(-1)[:period] for name, period in sample.periods.items()}
+        cycles = {name: _cycle_of(sample.inputs[name], period) for name, period in sample.periods.items()}
         sides = {"in": {**sample.inputs, **cycles}, "out": sample.outputs}
         sides |= {f"ranking/{number}": to_tensors(ranking) for number, ranking in enumerate(sample.rankings)}
         for side, values in sides.items():
@@ -99,10 +110,10 @@ def read_samples(span: Span) -> list[Sample]:
         shapes = _below("in/", notes)
         samples.append(
             Sample(
-                inputs | {name: np.resize(inputs[name], shape) for name, shape in shapes.items()},
+                inputs | {name: repeated(inputs[name], shape) for name, shape in shapes.items()},
                 _below(f"{index}/out/", tensors),
                 {name: errors for name, errors in notes.items() if "/" not in name},
-                {name: inputs[name].size for name in shapes},
+                {name: inputs[name].shape for name in shapes},
                 {name: Subset(*subset) for name, subset in _below("out/", notes).items()},
                 tuple(
                     from_stored(note, _below(f"{index}/ranking/{number}/", tensors))

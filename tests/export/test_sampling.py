@@ -8,7 +8,7 @@ from torch import nn
 from pipeline.contract.files import Span
 from pipeline.errors import VerificationError
 from pipeline.export import precision, sample_budget
-from pipeline.store.samples import read_samples
+from pipeline.store.samples import Sample, read_samples, write_samples
 from pipeline.verify.replay import verify_component
 from tests.export.workbench import Formula, run_module
 
@@ -48,6 +48,21 @@ def test_thinned_samples_catch_a_fault_in_any_one_row_or_column(tmp_path):
     for fault in (*faults, (np.s_[0, 0, 1:2], lambda _: np.nan), (np.s_[0, 0, 1:2], lambda _: np.inf)):
         with pytest.raises(VerificationError):
             verify_component(spec, spoilt(*fault), samples, ranges, {})
+
+
+def test_a_stored_kv_cache_keeps_each_head_s_own_first_and_latest_tokens(tmp_path):
+    keys = np.random.default_rng(0).standard_normal((2, 3, 500, 16), np.float32)
+    mask = (np.arange(500) >= np.array([[0], [125]])).astype(np.int64)
+    whole = Sample({"past.0.key": keys, "past_mask": mask}, {})
+    (small,) = sample_budget.with_small_inputs("model", lambda inputs: {"sum": inputs["past.0.key"].sum(2)}, [whole])
+    write_samples(tmp_path / "samples", [small])
+    assert (tmp_path / "samples").stat().st_size < BUDGET
+    (stored,) = read_samples(Span.of(tmp_path / "samples"))
+    count = stored.periods["past.0.key"][2]
+    for row, first in enumerate((0, 125)):
+        places = np.resize([first, *range(501 - count, 500)], 500)
+        assert np.array_equal(stored.inputs["past.0.key"][row], keys[row][:, places])
+    assert np.array_equal(stored.outputs["sum"], stored.inputs["past.0.key"].sum(2))
 
 
 def test_the_export_still_compares_every_element(tmp_path):
