@@ -108,10 +108,10 @@ def test_an_encoder_that_shortens_its_mask_hands_it_to_the_decoder(tmp_path):
 
 def test_a_fault_that_only_steps_show_is_found(tmp_path, monkeypatch):
     def forgetful(cache, piece, slots, length):
-        return copied(cache, piece, slots, length // 2)
+        return lay_out(cache, piece, slots, length // 2)
 
-    copied = KvCache._copied
-    monkeypatch.setattr(KvCache, "_copied", forgetful)
+    lay_out = KvCache._lay_out
+    monkeypatch.setattr(KvCache, "_lay_out", forgetful)
     with pytest.raises(VerificationError, match="whole model with its components attached"):
         with_cache(tmp_path, "gpt2")
 
