@@ -167,7 +167,8 @@ def main() -> None:
                 print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr)
             results = list(verdicts(times, peaks))
             if "generation" in wanted:
-                results += generation.verdicts(Path(scratch, "generation"), optimum, arguments.repeats, log)
+                folder = Path(arguments.bundles or scratch, "generation")
+                results += generation.verdicts(folder, optimum, arguments.repeats, log)
             if "first-answer" in wanted:
                 results += first_answer.verdicts(Path(scratch, "first-answer"), arguments.repeats, log)
             if "runner" in wanted:

@@ -25,7 +25,8 @@ def verdicts(work: Path, optimum: Path | None, repeats: int, log: IO[bytes]) -> 
         measure.seconds([*build, *flags, "-o", work / name, "--cache-dir", work / "cache"], log)
     sides = {"pytorch": (sys.executable, GPT2), "bundle": (sys.executable, work / "cached")}
     if optimum:
-        measure.seconds([optimum / "optimum-cli", "export", "onnx", "--model", GPT2, work / "optimum"], log)
+        if not (work / "optimum/model.onnx").exists():
+            measure.seconds([optimum / "optimum-cli", "export", "onnx", "--model", GPT2, work / "optimum"], log)
         sides["optimum"] = optimum / "python", work / "optimum"
     times, tokens = {name: [] for name in sides}, {}
     for name in [*sides] * repeats:

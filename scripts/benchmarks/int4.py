@@ -33,7 +33,7 @@ NEW_TOKENS = 128
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the case int4")
-    group.add_argument("--bundles", type=Path, metavar="FOLDER", help="keeps its bundles, and reuses those that it has")
+    group.add_argument("--bundles", type=Path, metavar="FOLDER", help="keeps and reuses bundles, of generation too")
     group.add_argument("--gguf", type=Path, metavar="FILE", help="the model for llama.cpp, which is else left out")
     group.add_argument(
         "--llama-bench",
