@@ -83,15 +83,49 @@ def bounds_of(precision: str) -> tuple[Limits, Limits]:
     return _BOUNDS[precision]
 
 
-def limits_for(precision: str, own: Errors | None = None, chosen: Mapping[str, float] | None = None) -> Limits:
-    """`own` is PyTorch's error in that precision. `chosen` is the config's `verify`, which outranks both."""
+def limits_for(
+    precision: str, own: Errors | None = None, chosen: Mapping[str, float] | None = None, gain: float = 1.0
+) -> Limits:
+    """The limits of one output.
+
+    Args:
+        precision: The one that it is computed in.
+        own: PyTorch's error in that precision.
+        chosen: The config's `verify`, which outranks all else.
+        gain: Its entry in `softmax_gains`. That raises an upper bound, at most to bf16's, and never the lower one.
+    """
     floor, ceiling = _BOUNDS[precision]
     own = own or Errors()
     chosen = chosen or {}
+    most = ceiling.relative
+    if precision in ("tf32", "fp16"):
+        most = min(gain * most, _BOUNDS["bf16"][1].relative)
     return Limits(
-        chosen.get("relative_error") or min(max(floor.relative, OWN_ERROR_MULTIPLE * own.relative), ceiling.relative),
+        chosen.get("relative_error") or min(max(floor.relative, OWN_ERROR_MULTIPLE * own.relative), most),
         chosen.get("worst_error") or min(max(floor.worst, OWN_ERROR_MULTIPLE * own.worst), ceiling.worst),
     )
+
+
+def softmax_gains(references: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, float]:
+    """For each output that holds probabilities, how many times it magnifies a relative error in its logits.
+
+    A logit that is off by 0.01 moves its probability by 1%, however large the logit is. So the gain is their size.
+    """
+    gains = {}
+    for name in references[0]:
+        outputs = [reference[name] for reference in references]
+        if not all(_holds_probabilities(name, output) for output in outputs):
+            continue
+        positive = np.concatenate([output[output > 0] for output in outputs])
+        if positive.size:
+            gains[name] = max(1.0, -float(np.log(positive).mean(dtype=np.float64)))
+    return gains
+
+
+def _holds_probabilities(name: str, values: NDArray[Any]) -> bool:
+    if values.dtype.kind != "f" or values.min(initial=0) < 0 or values.max(initial=0) > 1:
+        return False
+    return name == "scores" or np.allclose(values.sum(-1), 1, atol=1e-3)
 
 
 def as_rounding(errors: Errors) -> Errors:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pipeline.compare import Errors, limits_for, measure, noise_floor
+from pipeline.compare import Errors, limits_for, measure, noise_floor, softmax_gains
 
 REFERENCE = np.random.default_rng(0).normal(size=(600, 1000)).astype(np.float32)
 
@@ -73,3 +73,35 @@ def test_pytorchs_own_error_widens_a_narrow_limit_up_to_a_ceiling_and_the_config
     assert limits_for("fp16", Errors(0.5, 9)) == limits_for("fp16", Errors(math.inf, math.inf))
     assert limits_for("fp32", Errors(0.5, 9)).relative == 1e-3
     assert limits_for("fp16", Errors(0.002, 0.01), {"relative_error": 0.4}).relative == 0.4
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+
+
+def test_probabilities_may_err_as_far_as_logits_within_their_bound_move_them():
+    logits = 3 * REFERENCE[:4]
+    rounded = logits + 0.06 * REFERENCE[4:8]
+    assert measure(rounded, logits).relative < 0.04
+    own = measure(softmax(rounded), softmax(logits))
+    assert limits_for("fp16", own).breach(own)
+    gain = softmax_gains([{"output": softmax(logits)}])["output"]
+    limits = limits_for("fp16", own, gain=gain)
+    assert limits.relative == pytest.approx(3 * own.relative)
+    assert limits.breach(measure(softmax(1.2 * logits), softmax(logits)))
+
+
+def test_the_gain_of_a_softmax_widens_nothing_that_pytorchs_own_error_does_not():
+    for own in (Errors(), Errors(0.002, 0.01)):
+        assert limits_for("fp16", own, gain=10) == limits_for("fp16", own)
+    assert limits_for("fp16", Errors(0.5, 9), gain=100).relative == 0.25
+    for precision in ("fp32", "bf16", "rounded"):
+        assert limits_for(precision, Errors(0.5, 9), gain=10) == limits_for(precision, Errors(0.5, 9))
+
+
+def test_only_probabilities_have_a_gain():
+    small = np.full((2, 5), 1e-3, np.float32)
+    outputs = {"scores": small, "distance": small, "logits": REFERENCE, "one_hot": np.eye(3, dtype=np.int64)}
+    assert softmax_gains([outputs]) == {"scores": pytest.approx(math.log(1000))}
+    assert softmax_gains([{"scores": small}, {"scores": REFERENCE}]) == {}
+    assert softmax_gains([{"scores": np.zeros((1, 0), np.float32)}]) == {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline import compare
@@ -36,6 +36,8 @@ class Gate:
     limits: Mapping[str, Limits]
     floors: Mapping[str, float]
     precision: str
+    #: Those of `compare.softmax_gains`.
+    gains: Mapping[str, float] = field(default_factory=dict)
 
     def measure(self, sizes: Mapping[str, int], actual: Mapping[str, Array], expected: Mapping[str, Array]) -> Measured:
         measure = functools.partial(compare.measure, strict=self.precision == "fp32")
@@ -94,11 +96,17 @@ def _as_sets(tallies: Sequence[Tally]) -> dict[str, object]:
 
 
 def make_gate(
-    precision: str, floors: Mapping[str, float], own: Sequence[Measured], chosen: Mapping[str, float]
+    precision: str,
+    floors: Mapping[str, float],
+    own: Sequence[Measured],
+    chosen: Mapping[str, float],
+    gains: Mapping[str, float] | None = None,
 ) -> Gate:
     """`own` holds PyTorch's errors in that precision."""
+    gains = gains or {}
     worst = {name: compare.worst_of(call.errors[name] for call in own if name in call.errors) for name in floors}
-    return Gate({name: compare.limits_for(precision, worst[name], chosen) for name in floors}, floors, precision)
+    limits = {name: compare.limits_for(precision, worst[name], chosen, gains.get(name, 1.0)) for name in floors}
+    return Gate(limits, floors, precision, gains)
 
 
 def widened(
@@ -122,7 +130,7 @@ def widened(
         if not gate.fault(calls):
             break
         own += own_errors_in(index)
-        gate = make_gate(gate.precision, gate.floors, own, chosen)
+        gate = make_gate(gate.precision, gate.floors, own, chosen, gate.gains)
     return gate
 
 

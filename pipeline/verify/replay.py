@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pipeline.backends import arrays
-from pipeline.compare import Errors, noise_floors, worst_of
+from pipeline.compare import Errors, noise_floors, softmax_gains, worst_of
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import format_sizes, sizes_of
@@ -53,12 +53,9 @@ def verify_component(
 
 
 def gate_of(spec: ComponentSpec, samples: Sequence[Sample], chosen: Mapping[str, float]) -> Gate:
-    return make_gate(
-        "rounded" if spec.rounds_activations else spec.precision,
-        noise_floors([sample.outputs for sample in samples]),
-        own_errors(spec, samples),
-        chosen,
-    )
+    references = [sample.outputs for sample in samples]
+    precision = "rounded" if spec.rounds_activations else spec.precision
+    return make_gate(precision, noise_floors(references), own_errors(spec, samples), chosen, softmax_gains(references))
 
 
 def measure_sample(spec: ComponentSpec, run: Run, sample: Sample, gate: Gate) -> Measured:

@@ -213,7 +213,7 @@ def verify_cases(
         for way in activations.perturbed(calls.expected[0].values()) if narrowest == "rounded" else ():
             with in_reference(), way:
                 own += calls.measure(narrowest, calls.results(_ATTACHED))
-        gate = make_gate(narrowest, calls.floors, own, chosen)
+        gate = make_gate(narrowest, calls.floors, own, chosen, compare.softmax_gains(calls.expected))
         assert_precision_serves(_NAME, gate, own, "the precision of some components")
     _assert_passes(gate, measured, _ATTACHED)
     return gate.summary(measured) | _by_dimension(subject, actual, calls.expected)

@@ -90,7 +90,8 @@ def _load_model(source: Source, folder: str) -> tuple[transformers.PreTrainedMod
             f"transformers cannot load {source.model.path}: {summary(error)}",
             "Check that its weights belong to its config.json; pipeline.log has the details.",
         ) from error
-    unused = sorted(found["unexpected_keys"])
+    # A batch norm counts its batches only for training, and a frozen one has no place for that count.
+    unused = sorted(name for name in found["unexpected_keys"] if not name.endswith(".num_batches_tracked"))
     # The user's own arguments may shorten the model on purpose.
     if not any(hasattr(model.config, name) for name in source.model.args):
         assert_layers_are_whole(model, unused)
