@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pipeline import compare
 from pipeline.backends.arrays import Array
 from pipeline.measures.rows import (
+    Indices,
     count_of,
     distances,
     joined,
@@ -29,7 +30,6 @@ from pipeline.store.rankings import Candidates, Ranking, Rows
 from pipeline.store.samples import Sample
 
 Arrays = Mapping[str, Array]
-Indices = NDArray[np.int64]
 
 #: Where two candidates look alike, the one that has to appear goes first.
 _OPTIONAL_PENALTY = 2.0

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pipeline.backends.arrays import Array
-from pipeline.measures.matching import Arrays, Indices, counts_in, match_lists
-from pipeline.measures.rows import count_of, distances, lists_of, shape_of_rows, without_padding
+from pipeline.measures.matching import Arrays, counts_in, match_lists
+from pipeline.measures.rows import Indices, count_of, distances, lists_of, shape_of_rows, without_padding
 from pipeline.store.rankings import Ranking, RowLayout, Rows
 
 #: For one list: places in the old result, and the rows of the new one that go there.

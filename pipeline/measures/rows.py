@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from pipeline.backends.arrays import Array
 from pipeline.store.rankings import RowLayout, Rows
 
+Indices = NDArray[np.int64]
+
+_PADDING_VALUES = (0, -1)
 #: Larger values are fill, which each precision writes in its own way.
 _FILL = 1e4
 #: So many columns of an output tell its rows apart.
@@ -48,7 +51,7 @@ def count_of(rows: Rows) -> int:
     return len(next(iter(rows.values())))
 
 
-def taken(rows: Rows, indices: slice | NDArray[np.int64]) -> Rows:
+def taken(rows: Rows, indices: slice | Indices) -> Rows:
     return {name: value[indices] for name, value in rows.items()}
 
 
@@ -56,12 +59,21 @@ def joined(*parts: Rows) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def padding_in(lists: Sequence[Rows]) -> Rows:
+    """The first last row that holds nothing but padding's values, or no row."""
+    for rows in lists:
+        last = taken(rows, slice(-1, None))
+        if count_of(last) and all(np.isin(value, _PADDING_VALUES).all() for value in last.values()):
+            return last
+    return taken(lists[0], slice(0))
+
+
 def without_padding(rows: Rows, padding: Rows) -> Rows:
     """The rows up to the last one that is no padding."""
     return taken(rows, slice(int(real_rows(rows, padding).max(initial=-1)) + 1))
 
 
-def real_rows(rows: Rows, padding: Rows) -> NDArray[np.int64]:
+def real_rows(rows: Rows, padding: Rows) -> Indices:
     """The indices of the rows that are no padding."""
     if not count_of(padding):
         return np.arange(count_of(rows))

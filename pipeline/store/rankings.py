@@ -26,6 +26,10 @@ class RowLayout(NamedTuple):
     stride: int = 1
 
 
+#: By name, those of outputs that share their rows.
+Layouts = Mapping[str, RowLayout]
+
+
 @dataclass(frozen=True)
 class Candidates:
     """The rows that one list may hold. Row `a` must come before row `b` if `latest[a] < earliest[b]`."""
@@ -47,7 +51,7 @@ class Candidates:
 class Ranking:
     """Outputs that share their rows."""
 
-    layouts: Mapping[str, RowLayout]
+    layouts: Layouts
     #: Of each output. A number of rows that near ties change is -1.
     shapes: Mapping[str, Sequence[int]]
     #: The one row that fills a list up, or no row.

@@ -12,7 +12,8 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import Metadata
 from pipeline.export import precision, reference
 from pipeline.export.ranking.components import Compute, as_engine
-from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.search import with_rankings
 from pipeline.family.end_to_end import IMAGE
 from pipeline.family.installed import find_wiring
 from pipeline.family.subject import Subject

@@ -20,7 +20,8 @@ from pipeline.export.axes import Sizes
 from pipeline.export.frames import blame
 from pipeline.export.ranking.components import as_engine
 from pipeline.export.ranking.decisions import Watch
-from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.search import with_rankings
 from pipeline.family.installed import find_wiring, routed
 from pipeline.family.recording import Recorded, Recording
 from pipeline.family.subject import Subject

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.export import activations, precision, reference
-from pipeline.export.ranking.decisions import Deciding, Decision
+from pipeline.export.ranking.decisions import Deciding, Decision, as_pytorch
 from pipeline.export.ranking.margins import Following
-from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.search import with_rankings
 from pipeline.store.samples import Arrays, Sample
 
 #: What PyTorch gives for a component.
@@ -35,7 +36,7 @@ def ranked(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) ->
 
 def with_reference_choices(spec: ComponentSpec, module: nn.Module, sample: Sample) -> tuple[Arrays, Decision | None]:
     """A component's result in its precision, if it is made to choose as in fp32; and where it first would not."""
-    with Deciding(lambda decision: decision.chosen) as deciding:
+    with Deciding(as_pytorch) as deciding:
         precision.recompute(module, spec, sample.inputs)
     following = Following(deciding.decisions)
     with Deciding(following):

@@ -75,6 +75,11 @@ Choose = Callable[[Decision], Array]
 _Read = tuple[Decision, Callable[[Tensor], object]]
 
 
+def as_pytorch(decision: Decision) -> Array:
+    """The choice that changes nothing."""
+    return decision.chosen
+
+
 class Watch(TorchFunctionMode):
     """Notes whether a model ranks or selects at all, during a run that is made anyway."""
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from pipeline.backends.arrays import Array
-from pipeline.export.ranking.decisions import ORDERING, Choose, Decision
+from pipeline.export.ranking.decisions import ORDERING, Choose, Deciding, Decision
+from pipeline.export.ranking.reruns import Run, attempt
 from pipeline.measures.rows import as_lists, distances, lists_of, shape_of_rows, taken
-from pipeline.store.rankings import RowLayout
+from pipeline.store.rankings import Layouts, RowLayout
 from pipeline.store.samples import Arrays
-
-Layouts = Mapping[str, RowLayout]
 
 #: Only the first entries are shuffled, since the model may go on to drop the rest.
 _SHUFFLED = 5
@@ -25,7 +24,16 @@ _SAME_ELEMENT = 1e-4
 _EVIDENCE = 16
 
 
-def shuffling() -> Choose:
+def layouts_of(expected: Arrays, run: Run) -> list[Layouts]:
+    """Each set of ranked outputs that share their rows. `run` gives `expected`, and is called once or twice."""
+    shuffled = Deciding(_shuffling())
+    layouts = _find_layouts(expected, attempt(run, shuffled))
+    if not layouts and any(decision.kind == "threshold" for decision in shuffled.decisions):
+        return _find_layouts(expected, attempt(run, Deciding(_dropping)))
+    return layouts
+
+
+def _shuffling() -> Choose:
     """Puts the first entries of each ordered choice in an order of their own."""
     generator = np.random.default_rng(0)
 
@@ -40,19 +48,19 @@ def shuffling() -> Choose:
     return choose
 
 
-def dropping(decision: Decision) -> Array:
+def _dropping(decision: Decision) -> Array:
     """The first value that passes a threshold does not. That moves up the rows of a list that has no order."""
     if decision.kind != "threshold":
         return decision.chosen
     return decision.chosen & (decision.chosen.cumsum(1) > 1)
 
 
-def find_layouts(expected: Arrays, moved: Arrays) -> list[Layouts]:
+def _find_layouts(expected: Arrays, moved: Arrays) -> list[Layouts]:
     """Each set of outputs whose rows moved together, and stayed what they were.
 
     Args:
         expected: The reference's outputs.
-        moved: Those of a run that chose with `shuffling` or `dropping`.
+        moved: Those of a run that chose with `_shuffling` or `_dropping`.
     """
     found: list[dict[str, RowLayout]] = []
     # Floats tell rows apart best. Labels may be alike in all rows that moved, and can only be seen to go along.

@@ -8,7 +8,8 @@ import torch
 
 from pipeline import compare
 from pipeline.export import precision
-from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.search import with_rankings
 from pipeline.store.samples import Sample
 from pipeline.verify.gate import Measured, make_gate
 from pipeline.wiring.structure import flatten_result

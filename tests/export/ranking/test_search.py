@@ -10,7 +10,8 @@ import torch
 from pipeline.contract.files import Span
 from pipeline.export import sample_budget
 from pipeline.export.ranking.decisions import Watch
-from pipeline.export.ranking.search import Reruns, with_rankings
+from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.search import with_rankings
 from pipeline.measures.pairing import by_likeness
 from pipeline.store.rankings import RowLayout
 from pipeline.store.samples import Sample, read_samples, write_samples

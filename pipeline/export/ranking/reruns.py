@@ -1,0 +1,34 @@
+"""Computing a sample again in PyTorch, under a mode that changes its choices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pipeline.errors import EnginesmithError
+from pipeline.store.samples import Arrays
+
+Run = Callable[[], Arrays]
+
+#: What a model raises for choices that it cannot go on with.
+_REFUSALS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, EnginesmithError)
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """Ways to compute one sample. Each gives the same whenever it is called."""
+
+    #: As the sample's outputs were computed.
+    exact: Run
+    #: With the rounding of an engine.
+    inexact: Run
+
+
+def attempt(run: Run, mode: contextlib.AbstractContextManager[object]) -> Arrays:
+    """The outputs of a run under a mode, or none if it fails. Such a run allows a result nothing more."""
+    try:
+        with mode:
+            return run()
+    except _REFUSALS:
+        return {}
