@@ -141,8 +141,16 @@ def _picks(rows: Rows, candidates: Candidates) -> Indices | None:
     costs = distances(rows, candidates.rows) * np.where(candidates.required, 1, _OPTIONAL_PENALTY)
     nearest = _nearest_allowed(costs, candidates)
     options = [np.arange(length)] if length == candidates.length else []
-    options += [] if nearest is None else [nearest]
+    if nearest is not None and not _loses_an_object(nearest, candidates):
+        options.append(nearest)
     return min(options, key=lambda picks: costs[np.arange(length), picks].sum(), default=None)
+
+
+def _loses_an_object(picks: Indices, candidates: Candidates) -> bool:
+    """Whether a box is missing that only a suppression can take away, and so are all that may suppress it."""
+    rows, substitutes = candidates.substitutes.T
+    is_shown = np.isin(rows, picks) | np.isin(substitutes, picks)
+    return not np.isin(rows, rows[is_shown]).all()
 
 
 def _nearest_allowed(costs: NDArray[np.float64], candidates: Candidates) -> Indices | None:

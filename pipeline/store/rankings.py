@@ -39,6 +39,8 @@ class Candidates:
     #: How far each element moves when other rows come or go, as under attention. Only for outputs that do move.
     leeway: Rows
     required: NDArray[np.bool_]
+    #: Pairs of a row and one that may suppress it. A row that has any may only be missing if one of them is there.
+    substitutes: NDArray[np.int64]
     earliest: NDArray[np.int64]
     latest: NDArray[np.int64]
     #: The length of the reference's list, and the range of lengths that near ties allow. Padding does not count.
@@ -101,6 +103,7 @@ def to_tensors(ranking: Ranking) -> dict[str, NDArray[Any]]:
     tensors: dict[str, NDArray[Any]] = {
         "lengths": np.array([[len(one.required), one.length, one.shortest, one.longest] for one in lists], np.int64),
         "required": np.concatenate([one.required for one in lists]),
+        "substitutes": np.concatenate([np.insert(one.substitutes, 0, index, 1) for index, one in enumerate(lists)]),
         "earliest": np.concatenate([one.earliest for one in lists]),
         "latest": np.concatenate([one.latest for one in lists]),
     }
@@ -119,9 +122,10 @@ def from_stored(note: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) ->
     def rows_of(kind: str, part: slice) -> Rows:
         return {name: tensors[f"{kind}/{name}"][part] for name in note["layouts"] if f"{kind}/{name}" in tensors}
 
+    substitutes = tensors.get("substitutes", np.empty((0, 3), np.int64))
     lists = []
     start = 0
-    for size, *lengths in tensors["lengths"].tolist():
+    for index, (size, *lengths) in enumerate(tensors["lengths"].tolist()):
         part = slice(start, start + size)
         start += size
         lists.append(
@@ -129,6 +133,7 @@ def from_stored(note: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) ->
                 rows_of("rows", part),
                 rows_of("leeway", part),
                 tensors["required"][part],
+                substitutes[substitutes[:, 0] == index, 1:],
                 tensors["earliest"][part],
                 tensors["latest"][part],
                 *lengths,

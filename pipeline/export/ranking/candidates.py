@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from pipeline.export.ranking.recognition import EQUAL, NEW, SAME, Moves, recognize
+from pipeline.export.ranking.substitutes import Substitutes, Suppression
 from pipeline.measures.rows import (
     Indices,
     count_of,
@@ -46,7 +47,7 @@ class RankingCollector:
         #: The outputs that held the length of each list in every run.
         self._counts = self._counts_in(expected, lists)
 
-    def add(self, outputs: Arrays, kind: RunKind) -> bool:
+    def add(self, outputs: Arrays, kind: RunKind, suppressions: Sequence[Suppression]) -> bool:
         """Take in the result of another run, and say whether it shows a new row, or the loss of a required one."""
         lists = lists_of(outputs, self._layouts)
         if lists is None or not self._has_the_same_columns(outputs):
@@ -58,7 +59,7 @@ class RankingCollector:
             self._padding = padding_in(lists)
         lists = [without_padding(rows, self._padding) for rows in lists]
         self._counts &= self._counts_in(outputs, lists)
-        changes = [collector.add(rows, kind) for collector, rows in zip(self._lists, lists, strict=True)]
+        changes = [collector.add(rows, kind, suppressions) for collector, rows in zip(self._lists, lists, strict=True)]
         return any(changes)
 
     def ranking(self) -> Ranking | None:
@@ -98,8 +99,9 @@ class _ListCollector:
         #: For each other row, the places of the reference's rows between which it stood.
         self._neighbours: dict[int, tuple[int, int]] = {}
         self._moves = Moves()
+        self._substitutes = Substitutes(reference)
 
-    def add(self, rows: Rows, kind: RunKind) -> bool:
+    def add(self, rows: Rows, kind: RunKind, suppressions: Sequence[Suppression]) -> bool:
         """As `RankingCollector.add`, for this list's rows."""
         indices, gaps = recognize(rows, self._candidates)
         moved = np.flatnonzero((indices != NEW) & (gaps > EQUAL))
@@ -109,6 +111,7 @@ class _ListCollector:
         indices[new] = count_of(self._candidates) + np.arange(len(new))
         self._candidates = joined(self._candidates, taken(rows, new))
         self._note_neighbours(indices)
+        self._substitutes.add(rows, indices, suppressions, is_possible=kind != "combined")
 
         is_lost = ~np.isin(np.arange(self._length), indices)
         loses_required_row = bool((is_lost & self._required).any())
@@ -135,6 +138,7 @@ class _ListCollector:
             rows=self._candidates,
             leeway=self._moves.leeway(count, self._length),
             required=np.pad(self._required, (0, count - self._length)),
+            substitutes=self._substitutes.pairs(self._required),
             earliest=np.array(earliest, np.int64),
             latest=np.array(latest, np.int64),
             length=self._length,

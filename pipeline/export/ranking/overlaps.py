@@ -24,7 +24,6 @@ class _Pairs:
     first: Array
     second: Array
     overlaps: Array
-    #: How far the overlap moves with an edge: more for small boxes.
     sensitivities: Array
 
 
@@ -33,7 +32,7 @@ def box_error(original: Decision, other: Decision) -> float:
     if original.boxes is None or other.boxes is None:
         return 0.0
     pairs = _pairs(original.boxes, original.overlap)
-    errors = np.abs(_overlap(other.boxes[pairs.first], other.boxes[pairs.second]) - pairs.overlaps)
+    errors = np.abs(overlap(other.boxes[pairs.first], other.boxes[pairs.second]) - pairs.overlaps)
     return float(np.nan_to_num(errors / pairs.sensitivities).max(initial=0))
 
 
@@ -55,8 +54,8 @@ def outcomes(decision: Decision, score_margins: Array, overlap_margins: Callable
     generator = np.random.default_rng(0)
     for _ in range(_DRAWS if is_in_doubt else 0):
         moved = scores + score_margins * generator.uniform(-0.5, 0.5, len(scores))
-        overlap = pairs.overlaps + margins * generator.uniform(-1, 1, len(margins)) > decision.overlap
-        found.append(_survivors(moved, pairs.first[overlap], pairs.second[overlap]))
+        suppresses = pairs.overlaps + margins * generator.uniform(-1, 1, len(margins)) > decision.overlap
+        found.append(_survivors(moved, pairs.first[suppresses], pairs.second[suppresses]))
     return np.stack(found)
 
 
@@ -77,15 +76,19 @@ def _survivors(scores: Array, first: Array, second: Array) -> Array:
 def _pairs(boxes: Array, threshold: float) -> _Pairs:
     found = []
     for start in range(0, len(boxes), _BLOCK):
-        overlaps = _overlap(boxes[start : start + _BLOCK, None], boxes[None, start:])
+        overlaps = overlap(boxes[start : start + _BLOCK, None], boxes[None, start:])
         found.append(np.argwhere(np.triu(overlaps > (1 - _REACH) * threshold, 1)) + start)
     first, second = np.concatenate(found).T
-    sides = boxes[:, 2:] - boxes[:, :2]
-    sensitivities = (1 / np.maximum(sides[first], sides[second])).sum(1)
-    return _Pairs(first, second, _overlap(boxes[first], boxes[second]), sensitivities)
+    return _Pairs(first, second, overlap(boxes[first], boxes[second]), sensitivity(boxes[first], boxes[second]))
 
 
-def _overlap(boxes: Array, others: Array) -> Array:
+def sensitivity(boxes: Array, others: Array) -> Array:
+    """How far the overlap of each pair moves with an edge: more for small boxes."""
+    with np.errstate(divide="ignore"):
+        return np.sum(1 / np.maximum(boxes[..., 2:] - boxes[..., :2], others[..., 2:] - others[..., :2]), axis=-1)
+
+
+def overlap(boxes: Array, others: Array) -> Array:
     """Intersection over union."""
 
     def area(low: Array, high: Array) -> Array:

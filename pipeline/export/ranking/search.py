@@ -27,6 +27,7 @@ from pipeline.export.ranking.decisions import Deciding, Decision, as_pytorch
 from pipeline.export.ranking.layouts import layouts_of
 from pipeline.export.ranking.margins import Following, Margin, measure_margins, measure_shifts
 from pipeline.export.ranking.reruns import Reruns, attempt
+from pipeline.export.ranking.substitutes import Suppression
 from pipeline.measures.rows import lists_of
 from pipeline.pace import counted
 from pipeline.store.rankings import Layouts, Ranking
@@ -99,6 +100,7 @@ class _Search:
         self._rounded = attempt(reruns.inexact, Deciding(following))
         self._margins = measure_margins(following.pairs, precision)
         self._widen_margins_by_shifts()
+        self._add(expected, reference, "possible")
 
     def rankings(self) -> list[Ranking]:
         self._try_other_orders()
@@ -197,7 +199,15 @@ class _Search:
     def _collect(self, deciding: Deciding, kind: RunKind) -> None:
         outputs = attempt(self._reruns.exact, deciding)
         self._tried.add(_digest(deciding.choices))
-        changes = [collector.add(outputs, kind) for collector in self._collectors]
+        self._add(outputs, deciding, kind)
+
+    def _add(self, outputs: Arrays, deciding: Deciding, kind: RunKind) -> None:
+        suppressions = [
+            Suppression(decision, chosen[0], self._margin(decision))
+            for decision, chosen in zip(deciding.decisions, deciding.choices, strict=False)
+            if decision.kind == "suppression"
+        ]
+        changes = [collector.add(outputs, kind, suppressions) for collector in self._collectors]
         self._changed_runs += any(changes)
 
     def _margin(self, decision: Decision) -> Margin:

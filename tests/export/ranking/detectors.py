@@ -105,3 +105,21 @@ class Suppressing(Head):
         labels = labels[passes]
         kept = batched_nms(boxes, scores, labels, 0.5)
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+
+
+class Twins(Head):
+    """As a trained detector does, it has two boxes on each object, which score alike. Needs torchvision."""
+
+    def forward(self, x):
+        from torchvision.ops import nms
+
+        cells = x[0, :300]
+        logits = self.score(cells)
+        scores = torch.cat([logits[:, 0], logits[:, 0] + logits[:, 1] / 5000]).sigmoid()
+        places = torch.arange(len(cells))
+        corners = 4 * torch.stack([places % 20, places // 20], 1) + self.box(cells)[:, :2].sigmoid()
+        boxes = torch.cat([corners, corners + 2], 1)
+        boxes = torch.cat([boxes, boxes + 0.125])
+        passes = scores > 0.5
+        kept = nms(boxes[passes], scores[passes], 0.5)
+        return {"boxes": boxes[passes][kept], "scores": scores[passes][kept]}

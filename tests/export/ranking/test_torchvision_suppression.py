@@ -1,8 +1,13 @@
 """A threshold and then torchvision's suppression, in fp16."""
 
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 
+from pipeline.contract.files import Span
+from pipeline.store.samples import read_samples, write_samples
 from tests.export.ranking import detectors, faults
 from tests.export.ranking.bench import Bench, in_fp16
 from tests.export.workbench import run_module
@@ -29,6 +34,26 @@ def test_a_planted_fault_fails_in_every_sample(bench, fault):
     for result in results:
         fault(result["boxes"], result["scores"], result["labels"])
     assert all(bench.faults(results))
+
+
+def test_of_boxes_that_tie_on_one_object_any_may_stay_but_one_must(tmp_path):
+    bench = Bench.of(detectors.Twins, lengths=(300,) * 4)
+    write_samples(tmp_path / "samples", bench.samples)
+    bench = dataclasses.replace(bench, samples=read_samples(Span.of(tmp_path / "samples")))
+    assert not any(bench.faults(bench.results()))
+    assert not any(bench.faults([in_fp16(bench.model, x) for x in bench.inputs]))
+    # Where a row at the threshold may be missing, the length of the list does not show a loss.
+    lists = [(sample, sample.rankings[0].lists[0]) for sample in bench.samples]
+    sample, candidates = max(lists, key=lambda pair: pair[1].length - pair[1].shortest)
+    assert candidates.shortest < candidates.length
+    assert candidates.required.mean() < 0.1
+
+    def fault_without(row):
+        outputs = {name: np.delete(value, row, 0) for name, value in sample.outputs.items()}
+        return bench.gate.fault([bench.gate.measure_against({}, outputs, sample)])
+
+    assert not fault_without(-1)
+    assert all(map(fault_without, np.flatnonzero(sample.outputs["scores"] > 0.505)))
 
 
 def test_a_threshold_and_suppression_build_in_fp16(tmp_path):
