@@ -144,7 +144,7 @@ def noise_floor(references: Iterable[NDArray[Any]]) -> float:
     Without it, a sample whose right answer is zero but for rounding would be judged by that rounding.
     """
     return 0.01 * max(
-        (_typical(reference.reshape(-1)[:: reference.size // _BLOCK + 1]) for reference in references), default=0.0
+        (typical_size(reference.reshape(-1)[:: reference.size // _BLOCK + 1]) for reference in references), default=0.0
     )
 
 
@@ -167,7 +167,7 @@ def measure(actual: NDArray[Any], expected: NDArray[Any], floor: float = 0.0, *,
         return Errors(share, share, 1.0 - share)
     flat_actual = actual.reshape(-1)
     flat_expected = expected.reshape(-1)
-    typical = max(_typical(flat_expected), floor, 1e-30)
+    typical = max(typical_size(flat_expected), floor, 1e-30)
     gap = ours = theirs = dot = worst = rounding = 0.0
     suspects: list[tuple[NDArray[Any], NDArray[Any]]] = []
     # In blocks, which keeps a large tensor's temporaries in the processor's cache.
@@ -240,7 +240,7 @@ def _rounds_to(actual: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_
         return np.isfinite(actual) & (expected.astype(actual.dtype) == actual)
 
 
-def _typical(values: NDArray[Any]) -> float:
+def typical_size(values: NDArray[Any]) -> float:
     """The mean size of the values that are not fill; where all are, of the finite ones."""
     sizes = np.abs(values.astype(np.float32, copy=False))
     if not sizes.max(initial=0.0) < _FILL:

@@ -56,7 +56,7 @@ def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
         for sample in samples
         for name, value in sample.inputs.items()
     )
-    sizes = [value.nbytes for sample in samples for value in sample.outputs.values()]
+    sizes = [value.nbytes for sample in samples for value in (*sample.outputs.values(), *sample.alternatives.values())]
     room = max(BUDGET - used, BUDGET // 4)
     if sum(sizes) + _ranking_bytes(samples) <= room:
         return samples
@@ -73,7 +73,11 @@ def with_small_outputs(samples: Sequence[Sample]) -> Sequence[Sample]:
             if value.nbytes > share
         }
         sample = dataclasses.replace(sample, subsets=subsets)
-        thinned.append(dataclasses.replace(sample, outputs=sample.subsets_of(sample.outputs)))
+        others = sample.subsets_of({**sample.outputs, **sample.alternatives})
+        alternatives = {name: others[name] for name in sample.alternatives}
+        thinned.append(
+            dataclasses.replace(sample, outputs=sample.subsets_of(sample.outputs), alternatives=alternatives)
+        )
     return thinned
 
 

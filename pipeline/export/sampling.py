@@ -22,7 +22,7 @@ from pipeline.contract.files import Span
 from pipeline.errors import StageError, summary
 from pipeline.export import activations, precision, reference
 from pipeline.export.frames import blame
-from pipeline.export.ranking.components import ranked
+from pipeline.export.ranking.components import ranked, with_tied_labels
 from pipeline.export.ranking.decisions import Watch
 from pipeline.export.reference import REFUSALS
 from pipeline.export.sample_budget import with_small_inputs, with_small_outputs
@@ -80,6 +80,7 @@ def _with_errors(
     samples: Sequence[Sample],
 ) -> list[Sample]:
     """Where outputs turn out to be ranked, the errors are found again, so that no swap of rows counts as one."""
+    samples = with_tied_labels(spec, module, samples)
     with Watch() as watch:
         noted = add_errors(spec, module, samples)
     with_ties = ranked(spec, module, samples) if watch.has_ranking else samples
@@ -137,18 +138,21 @@ def rewrite_samples(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sa
             sample, *errors, {name: Errors.from_json(stored_errors) for name, stored_errors in plain.own_errors.items()}
         )
 
+    def with_ties(computed_as: ComponentSpec, plain: Sequence[Sample]) -> list[Sample]:
+        labelled = with_tied_labels(computed_as, module, plain)
+        return list(ranked(computed_as, module, labelled) if watch.has_ranking else labelled)
+
     with_errors = _with_rounding_errors if spec.precision == "fp32" else _with_precision_errors
     with activations.unrounded(), Watch() as watch:
         plain_samples = list(map(again, samples))
     with activations.unrounded():
-        unrounded = list(ranked(spec.unrounded(), module, plain_samples) if watch.has_ranking else plain_samples)
+        unrounded = with_ties(spec.unrounded(), plain_samples)
         if spec.precision != "fp32" or not spec.rounds_activations:
             unrounded = with_errors(spec, module, unrounded)
     floors = _floors(unrounded)
     stored = unrounded
     if spec.rounds_activations:
-        simulated = list(map(again, samples))
-        stored = list(map(rounded, unrounded, ranked(spec, module, simulated) if watch.has_ranking else simulated))
+        stored = list(map(rounded, unrounded, with_ties(spec, list(map(again, samples)))))
     write_samples(folder / str(spec.samples), with_small_outputs(stored))
     return unrounded
 

@@ -59,17 +59,21 @@ class Matched:
     tallies: Sequence[Tally]
     #: The ranked outputs whose shapes or lengths no near tie explains. They are left as they are.
     unexplained: Sequence[str]
+    #: By output of integers, how many of its values differ where there is no near tie, if any do.
+    wrong_values: Mapping[str, int]
 
 
 def errors_in(matched: Matched, name: str, sample: Sample, floor: float, *, strict: bool) -> compare.Errors:
     """Measure one output of a result that was matched with `sample`. The rest is as for `compare.measure`."""
-    if name in sample.masks:
-        return compare.measure_mask(matched.actual[name], matched.expected[name])
     expected = matched.expected[name]
-    errors = compare.measure(matched.actual[name], expected, floor, strict=strict)
+    if name in sample.masks:
+        errors = compare.measure_mask(matched.actual[name], expected)
+    else:
+        errors = compare.measure(matched.actual[name], expected, floor, strict=strict)
     is_matched = any(name in tally.outputs for tally in matched.tallies)
-    if is_matched and expected.dtype.kind in "iu" and expected.shape[1:] == (1,) and errors.worst:
-        # Near ties are allowed for already, so one wrong label is a fault, however many rows there are.
+    has_wrong_label = is_matched and expected.dtype.kind in "iu" and expected.shape[1:] == (1,) and errors.worst > 0
+    if has_wrong_label or name in matched.wrong_values:
+        # Near ties are allowed for already, so one wrong label is a fault, however many there are.
         return compare.Errors(errors.relative, max(errors.worst, 1.0), errors.cosine)
     return errors
 
@@ -79,7 +83,7 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
 
     Args:
         outputs: The whole result.
-        sample: The reference. Its outputs outside any ranking stay as they are.
+        sample: The reference. Its other integers take the result's values where near ties allow those.
 
     Returns:
         Both sides, with each ranked output as a matrix of rows.
@@ -88,6 +92,17 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
     expected = dict(sample.outputs)
     tallies = []
     unexplained: list[str] = []
+    wrong_values = {}
+    ranked = {name for ranking in sample.rankings for name in (*ranking.layouts, *ranking.counts)}
+    for name in expected.keys() & actual.keys() & (sample.alternatives.keys() - ranked):
+        other = sample.alternatives[name]
+        if actual[name].shape != other.shape:
+            continue
+        wrong = np.count_nonzero((actual[name] != expected[name]) & (other == expected[name]))
+        if wrong:
+            wrong_values[name] = int(wrong)
+        elif name not in sample.masks:  # A mask's borders are all near ties, so its share counts as well.
+            expected[name] = np.where(actual[name] == other, other, expected[name])
     for ranking in sample.rankings:
         found = match_lists(outputs, ranking)
         if found is None:
@@ -106,7 +121,7 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
         for name in expected.keys() & ranking.counts:
             expected[name] = counts_in(found, ranking).astype(expected[name].dtype).reshape(expected[name].shape)
         tallies.append(_tally(ranking, [picks for _, picks in found]))
-    return Matched(actual, expected, tallies, unexplained)
+    return Matched(actual, expected, tallies, unexplained, wrong_values)
 
 
 def match_lists(outputs: Arrays, ranking: Ranking) -> list[tuple[Rows, Indices]] | None:

@@ -39,6 +39,8 @@ class Sample:
     subsets: Mapping[str, Subset] = field(default_factory=dict)
     #: For outputs that are ranked lists: what else near ties allow in them.
     rankings: Sequence[Ranking] = ()
+    #: For outputs of integers or booleans: the same, with the other value wherever a near tie allows one.
+    alternatives: Arrays = field(default_factory=dict)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -82,7 +84,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     tensors: dict[str, NDArray[Any]] = {}
     for index, sample in enumerate(samples):
         cycles = {name: _cycle_of(sample.inputs[name], period) for name, period in sample.periods.items()}
-        sides = {"in": {**sample.inputs, **cycles}, "out": sample.outputs}
+        sides = {"in": {**sample.inputs, **cycles}, "out": sample.outputs, "alternative": sample.alternatives}
         sides |= {f"ranking/{number}": to_tensors(ranking) for number, ranking in enumerate(sample.rankings)}
         for side, values in sides.items():
             tensors |= {f"{index}/{side}/{name}": np.require(value, requirements="C") for name, value in values.items()}
@@ -119,6 +121,7 @@ def read_samples(span: Span) -> list[Sample]:
                     from_stored(note, _below(f"{index}/ranking/{number}/", tensors))
                     for number, note in _below("ranking/", notes).items()
                 ),
+                _below(f"{index}/alternative/", tensors),
             )
         )
     return samples

@@ -55,7 +55,21 @@ def locate_fault(
         path = _graph_divergence(module, spec, spans, wrong, limits)
     if path is None:
         return f"No submodule diverges first: it begins in the forward of {type(module).__name__} itself."
-    return f"The first submodule that diverges is {path} ({type(module.get_submodule(path)).__name__})."
+    place = f"The first submodule that diverges is {path} ({type(module.get_submodule(path)).__name__})."
+    return place + (_underflow(module, spec, inexact[0], path) if inexact and spec.precision == "fp16" else "")
+
+
+def _underflow(module: nn.Module, spec: ComponentSpec, sample: Sample, path: str) -> str:
+    """Sentences to add, if a submodule's values are too small for fp16."""
+    outputs = _submodule_outputs(module, lambda: precision.recompute(module, spec, sample.inputs))
+    size = min(compare.typical_size(values) for name, values in outputs if name == path)
+    least = torch.finfo(torch.float16).smallest_normal
+    if not 0 < size < least:
+        return ""
+    return (
+        f" Its values, of about {size:.0e}, underflow: fp16 loses digits below {least:.0e}, and then gives zeros."
+        " That is common in a model that was never trained. bf16 has the range of fp32."
+    )
 
 
 def _graph_divergence(

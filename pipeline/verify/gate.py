@@ -27,6 +27,8 @@ class Measured:
     tallies: Sequence[Tally] = ()
     #: The ranked outputs that have another number of rows than near ties allow.
     unexplained: Sequence[str] = ()
+    #: As in `Matched`.
+    wrong_values: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Gate:
         matched = match(actual, sample)
         strict = self.precision == "fp32"
         errors = {name: errors_in(matched, name, sample, self.floors[name], strict=strict) for name in matched.expected}
-        return Measured(sizes, errors, matched.tallies, matched.unexplained)
+        return Measured(sizes, errors, matched.tallies, matched.unexplained, matched.wrong_values)
 
     def fault(self, calls: Sequence[Measured]) -> str | None:
         """The tensor that is furthest beyond its limit, and the sizes at which it is."""
@@ -68,6 +70,8 @@ class Gate:
         _, name, call, breach = max(failing, key=lambda found: found[0])
         if name in call.unexplained:
             breach = "it has more or fewer rows than near ties in the ranking allow"
+        if name in call.wrong_values:
+            breach = f"it differs in {call.wrong_values[name]} of its values where no near tie explains that"
         is_matched = any(name in tally.outputs for tally in call.tallies)
         rows = ", with its rows matched as far as near ties in the ranking allow" if is_matched else ""
         return f"'{name}' at {format_sizes(call.sizes)}{rows}: {breach}"

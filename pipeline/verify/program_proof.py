@@ -35,8 +35,11 @@ from pipeline.export.program import noise
 from pipeline.export.program.assembly import TracedProgram
 from pipeline.export.program.refusal import Untraceable
 from pipeline.export.program.whole_call import WholeCall
+from pipeline.export.ranking.alternatives import with_alternatives
 from pipeline.export.ranking.components import Compute, jittered
 from pipeline.export.ranking.decisions import Watch
+from pipeline.export.ranking.reruns import Search
+from pipeline.export.ranking.search import with_rankings
 from pipeline.export.synthetic import stored_recordings
 from pipeline.family.end_to_end import IMAGE
 from pipeline.runtime.program import read_tensors
@@ -274,14 +277,19 @@ class ProgramProof:
 
     def _ranked(self, samples: Sequence[Sample], specs: Collection[ComponentSpec]) -> Sequence[Sample]:
         """With what near ties allow, if the components compute as these do."""
-        if not self._watch.has_ranking:
-            return samples
+        return self._searched(with_rankings, samples, specs) if self._watch.has_ranking else samples
+
+    def _searched(
+        self, search: Search, samples: Sequence[Sample], specs: Collection[ComponentSpec]
+    ) -> Sequence[Sample]:
         pixels = self._pixels if self._is_staged else None
         ties = ProgramTies(self._whole.subject, self._metadata, self._cases[0].inputs, specs, pixels)
-        return ties.ranked(samples, as_component(self._traced.program, specs))
+        return ties.searched(search, samples, as_component(self._traced.program, specs))
 
     def _with_own_errors(self, samples: Sequence[Sample]) -> list[Sample]:
         samples = self._ranked(samples, self._components.values())
+        if not self._traced.draws:
+            samples = self._searched(with_alternatives, samples, self._components.values())
         floors = compare.noise_floors([sample.outputs for sample in samples])
         is_exact = self._spec.precision == "fp32" and not self._spec.rounds_activations
         errors_in = self._rounding_errors if is_exact else self._precision_errors

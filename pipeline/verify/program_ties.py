@@ -12,8 +12,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import Metadata
 from pipeline.export import precision, reference
 from pipeline.export.ranking.components import Compute, as_engine
-from pipeline.export.ranking.reruns import Reruns
-from pipeline.export.ranking.search import with_rankings
+from pipeline.export.ranking.reruns import Reruns, Search
 from pipeline.family.end_to_end import IMAGE
 from pipeline.family.installed import find_wiring
 from pipeline.family.subject import Subject
@@ -48,8 +47,8 @@ class ProgramTies:
         self._specs = specs
         self._pixels = pixels
 
-    def ranked(self, samples: Sequence[Sample], program: ComponentSpec) -> Sequence[Sample]:
-        """The samples as `with_rankings` gives them. `program` is the whole as one component."""
+    def searched(self, search: Search, samples: Sequence[Sample], program: ComponentSpec) -> Sequence[Sample]:
+        """The samples as a search gives them. `program` is the whole as one component."""
         wide = [spec.in_fp32() for spec in self._specs]
         reruns = [
             Reruns(
@@ -58,7 +57,7 @@ class ProgramTies:
             )
             for sample in samples
         ]
-        return with_rankings(samples, reruns, "rounded" if program.rounds_activations else program.precision)
+        return search(samples, reruns, "rounded" if program.rounds_activations else program.precision)
 
     def _run(self, sample: Sample, compute: Compute, specs: Collection[ComponentSpec]) -> Arrays:
         subject = self._subject

@@ -18,9 +18,10 @@ from pipeline.errors import EnginesmithError, StageError, VerificationError, sum
 from pipeline.export import activations, precision, reference
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import blame
+from pipeline.export.ranking.alternatives import with_alternatives
 from pipeline.export.ranking.components import as_engine
 from pipeline.export.ranking.decisions import Watch
-from pipeline.export.ranking.reruns import Reruns
+from pipeline.export.ranking.reruns import Reruns, Search
 from pipeline.export.ranking.search import with_rankings
 from pipeline.family.installed import find_wiring, routed
 from pipeline.family.recording import Recorded, Recording
@@ -55,8 +56,8 @@ class _Calls:
         self.floors = compare.noise_floors(self.expected)
         self.samples: Sequence[Sample] = [Sample({}, outputs) for outputs in self.expected]
 
-    def allow_near_ties(self, precision: str, exactly: Context, as_engines: Context) -> None:
-        """From now on, match ranked outputs as sets. Within the contexts, the model computes as their names say."""
+    def allow_near_ties(self, search: Search, precision: str, exactly: Context, as_engines: Context) -> None:
+        """From now on, allow what a search finds. Within the contexts, the model computes as their names say."""
 
         def run(context: Context, index: int) -> Arrays:
             with context():
@@ -66,7 +67,7 @@ class _Calls:
             Reruns(functools.partial(run, exactly, index), functools.partial(run, as_engines, index))
             for index in range(len(self.cases))
         ]
-        self.samples = with_rankings(self.samples, reruns, precision)
+        self.samples = search(self.samples, reruns, precision)
 
     def results(self, how: str) -> list[Arrays]:
         cases = counted(self.cases, f"calls made of {_NAME} {how or 'in PyTorch'}")
@@ -80,6 +81,13 @@ class _Calls:
         gate = make_gate(precision, self.floors, [], {})
         sizes = (sizes for sizes, _ in self.cases)
         return [gate.measure_against(*case) for case in zip(sizes, actual, self.samples, strict=True)]
+
+    def has_other_integers(self, precision: str, actual: Sequence[Arrays]) -> bool:
+        """Whether more of some output's integers differ than the least limits allow."""
+        limits = compare.limits_for(precision)
+        names = [name for name, value in self.expected[0].items() if value.dtype.kind != "f"]
+        calls = self.measure(precision, actual) if names else []
+        return any(limits.breach(call.errors[name]) for call in calls for name in names)
 
     def fp32_gate(self, calls: Sequence[Measured], chosen: Mapping[str, float]) -> Gate:
         """Only a failure is worth the calls that show whether the model magnifies rounding."""
@@ -195,15 +203,20 @@ def verify_cases(
     narrowest = max((spec.precision for spec in components.values()), key=PRECISIONS.index)
     narrowest = "rounded" if any(spec.rounds_activations for spec in components.values()) else narrowest
     with attached(subject.model, find_wiring(subject.wiring), metadata, components, runs):
-        measured = calls.measure(narrowest, actual := calls.results(_ATTACHED))
+        actual = calls.results(_ATTACHED)
+    measured = calls.measure(narrowest, actual)
+    emulated = actual
     if narrowest == "fp32":
         may_have_ties = bool(make_gate(narrowest, calls.floors, [], chosen).fault(measured))
     else:
         with in_pytorch(precision.emulate), activations.unrounded(), unfused(subject.model), Watch() as watch:
             emulated = calls.results(_ATTACHED)
         may_have_ties = watch.has_ranking
-    if may_have_ties:
-        calls.allow_near_ties(narrowest, in_reference, functools.partial(in_pytorch, as_engine))
+    searches: list[Search] = [with_rankings] if may_have_ties else []
+    if any(calls.has_other_integers(narrowest, results) for results in (actual, emulated)):
+        searches.append(with_alternatives)
+    for search in searches:
+        calls.allow_near_ties(search, narrowest, in_reference, functools.partial(in_pytorch, as_engine))
         measured = calls.measure(narrowest, actual)
     if narrowest == "fp32":
         with in_reference():

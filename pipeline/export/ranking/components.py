@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.export import activations, precision, reference
+from pipeline.export.ranking.alternatives import with_alternatives
 from pipeline.export.ranking.decisions import Deciding, Decision, as_pytorch
 from pipeline.export.ranking.margins import Following
 from pipeline.export.ranking.reruns import Reruns
@@ -23,15 +24,26 @@ Compute = Callable[[nn.Module, ComponentSpec, Mapping[str, arrays.Tensor]], Mapp
 
 def ranked(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples with what near ties allow in the component's precision, as `with_rankings` gives them."""
+    return with_rankings(samples, _reruns(spec, module, samples), _precision_of(spec))
 
+
+def with_tied_labels(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The same for integers that are no ranked list, as `with_alternatives` gives them."""
+    return with_alternatives(samples, _reruns(spec, module, samples), _precision_of(spec))
+
+
+def _reruns(spec: ComponentSpec, module: nn.Module, samples: Sequence[Sample]) -> list[Reruns]:
     def run(compute: Compute, sample: Sample) -> Arrays:
         return precision.stored(compute(module, spec, sample.inputs))
 
-    reruns = [
+    return [
         Reruns(functools.partial(run, precision.recompute, sample), functools.partial(run, as_engine, sample))
         for sample in samples
     ]
-    return with_rankings(samples, reruns, "rounded" if spec.rounds_activations else spec.precision)
+
+
+def _precision_of(spec: ComponentSpec) -> str:
+    return "rounded" if spec.rounds_activations else spec.precision
 
 
 def with_reference_choices(spec: ComponentSpec, module: nn.Module, sample: Sample) -> tuple[Arrays, Decision | None]:

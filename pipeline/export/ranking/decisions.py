@@ -205,7 +205,7 @@ def _along(
         return result[0] if kind == "best" else values.gather(dim, other), other_indices
 
     signed_keys = keys if largest else -keys
-    return Decision(kind, _place(kind), signed_keys, np.abs(keys), chosen, _is_unsigned(keys), order), result_for
+    return Decision(kind, place_of(kind), signed_keys, np.abs(keys), chosen, _is_unsigned(keys), order), result_for
 
 
 def _threshold(result: Tensor, values: Tensor, other: Tensor | float) -> _Read:
@@ -214,14 +214,14 @@ def _threshold(result: Tensor, values: Tensor, other: Tensor | float) -> _Read:
         keys = (left - right).reshape(1, -1)
     sizes = np.maximum(np.abs(left), np.abs(right)).reshape(1, -1)
     chosen = result.cpu().numpy().reshape(1, -1).copy()
-    decision = Decision("threshold", _place("threshold"), keys, sizes, chosen, _is_unsigned(left))
+    decision = Decision("threshold", place_of("threshold"), keys, sizes, chosen, _is_unsigned(left))
     return decision, lambda choice: choice.reshape(result.shape)
 
 
 def _suppression(result: Tensor, boxes: Tensor, scores: Tensor, overlap: float) -> _Read:
     keys = _array(scores)[None]
     chosen = result.cpu().numpy()[None].copy()
-    place = _place("suppression")
+    place = place_of("suppression")
     decision = Decision(
         "suppression", place, keys, np.abs(keys), chosen, _is_unsigned(keys), boxes=_array(boxes), overlap=overlap
     )
@@ -236,7 +236,8 @@ def _is_unsigned(values: Array) -> bool:
     return not (values[np.isfinite(values)] < 0).any()
 
 
-def _place(kind: Kind) -> str:
+def place_of(kind: str) -> str:
+    """The kind of the running operator, and the line of the model's code that called it."""
     frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code

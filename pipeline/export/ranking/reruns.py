@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import EnginesmithError
-from pipeline.store.samples import Arrays
+from pipeline.store.samples import Arrays, Sample
 
 Run = Callable[[], Arrays]
 
@@ -23,6 +23,10 @@ class Reruns:
     exact: Run
     #: With the rounding of an engine.
     inexact: Run
+
+
+#: Gives the samples with what near ties allow in them, from their reruns and the engine's precision.
+Search = Callable[[Sequence[Sample], Sequence[Reruns], str], Sequence[Sample]]
 
 
 def attempt(run: Run, mode: contextlib.AbstractContextManager[object]) -> Arrays:

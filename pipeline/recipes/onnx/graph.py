@@ -29,6 +29,7 @@ from pipeline.errors import InputError, VerificationError, listing, summary
 from pipeline.export import precision
 from pipeline.export.fingerprint import state_of
 from pipeline.export.passes import ROOT
+from pipeline.export.ranking.nudging import note_unknown_step
 from pipeline.recipes.onnx import half, quantizable
 from pipeline.recipes.onnx.pieces import Pieces
 from pipeline.recipes.onnx.products import products_of
@@ -107,6 +108,8 @@ class GivenGraph(nn.Module):
     def forward(self, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         feed = self._feed(inputs)
         names = [spec.name for spec in self.outputs]
+        if not all(arrays.is_float(spec.dtype) for spec in self.outputs):
+            note_unknown_step()
         is_narrowed = self.is_narrowed_in(precision.emulated.get())
         if self._to_quantize:
             weights = {f"{ROOT}.{name}": weight for name, weight in self.named_parameters()}

@@ -33,12 +33,12 @@ class Bench:
     samples: list
 
     @classmethod
-    def of(cls, kind, lengths=(300, 2000, 2000, 4000)):
+    def of(cls, kind, lengths=(300, 2000, 2000, 4000), search=with_rankings):
         torch.manual_seed(0)
         model = kind().eval()
         inputs = [torch.randn(2, length, 16) for length in lengths]
         reruns = [Reruns(functools.partial(in_fp32, model, x), functools.partial(in_fp16, model, x)) for x in inputs]
-        return cls(model, inputs, with_rankings([Sample({}, in_fp32(model, x)) for x in inputs], reruns, "fp16"))
+        return cls(model, inputs, search([Sample({}, in_fp32(model, x)) for x in inputs], reruns, "fp16"))
 
     @functools.cached_property
     def gate(self):

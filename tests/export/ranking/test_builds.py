@@ -114,6 +114,15 @@ def test_a_swap_that_changes_more_than_the_order_is_refused_with_the_rankings_li
         build(tmp_path, model, precision="fp16", engine=False)
 
 
+def test_values_that_underflow_fp16_are_named_as_the_cause(tmp_path):
+    model = Formula(lambda model, x: model.faint(x), faint=nn.Linear(16, 4, bias=False))
+    model.faint.weight.data *= 1e-8
+    with pytest.raises(
+        VerificationError, match=r"diverges is faint \(Linear\)\. Its values, of about \de-09, underflow"
+    ):
+        build(tmp_path, model, precision="fp16", engine=False)
+
+
 def test_diff_does_not_count_swaps_between_fp32_and_fp16(in_half, tmp_path):
     exact = build(tmp_path, seeded(detectors.Labelled), engine=False)
     outcome = on_samples(
