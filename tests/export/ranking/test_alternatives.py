@@ -15,6 +15,7 @@ from pipeline.export.ranking.alternatives import with_alternatives
 from pipeline.export.ranking.nudging import note_unknown_step
 from pipeline.runtime.contents import open_contents
 from pipeline.store.samples import read_samples, write_samples
+from pipeline.verify.program import as_component
 from pipeline.verify.replay import verify_component
 from tests.export.ranking import detectors
 from tests.export.ranking.bench import Bench
@@ -133,8 +134,7 @@ def test_a_build_stores_what_fails_an_engine_with_one_wrong_label(tmp_path, kind
     axes = {"length": {"min": 6000, "opt": 6000, "max": 6000}}
     run_module(tmp_path, kind(), detectors.cells, axes, engine=False, **settings)
     contents = open_contents(tmp_path / "out/onnx")
-    (spec,) = contents.components.values()
-    spec = dataclasses.replace(spec, outputs=contents.program.outputs)
+    spec = as_component(contents.program, contents.components.values())
     sample = read_samples(contents.spans[contents.program.samples])[0]
     with pytest.raises(VerificationError, match="1 of its values"):
         verify_component(spec, lambda _: with_one_wrong(sample.outputs, sample), [sample], {}, {})
