@@ -18,8 +18,22 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline import plugins
 from pipeline.config.sections import BackendSection, PluginSection, RecipeSection, Section, section_class, section_names
+from pipeline.config.values import (
+    BackendName,
+    Count,
+    Distinct,
+    Finite,
+    Gpu,
+    Listed,
+    Number,
+    Positive,
+    Precision,
+    Text,
+    Word,
+    listed,
+    one_of,
+)
 from pipeline.contract.formats import FORMATS
 from pipeline.contract.metadata import RESERVED_KEYS
 from pipeline.contract.profiles import AxisRange
@@ -30,94 +44,12 @@ _Section = TypeVar("_Section", bound=PluginSection)
 MAX_VARIANTS = 256
 #: The axes of the photo that an end-to-end program takes. They are none of the model's.
 IMAGE_AXES = ("image_height", "image_width")
-#: Data-centre GPUs under the names that Ray gives them.
-GPU_ARCHITECTURES = {
-    "T4": "sm75",
-    "A100": "sm80",
-    "A10": "sm86",
-    "A10G": "sm86",
-    "A40": "sm86",
-    "L4": "sm89",
-    "L40": "sm89",
-    "L40S": "sm89",
-    "H100": "sm90",
-    "H200": "sm90",
-    "B200": "sm100",
-}
 NORMALIZATIONS = {
     "0..1": {"mean": [0.0], "std": [1.0]},
     "-1..1": {"mean": [0.5], "std": [0.5]},
     "0..255": {"mean": [0.0], "std": [1 / 255]},
     "imagenet": {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
 }
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "tensorrt_rtx": "tensorrt-rtx"}
-_SPELLINGS |= {"int8_weights": "int8-weights"}
-
-
-def _word(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    word = value.strip().lower()
-    return _SPELLINGS.get(word, word)
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: object) -> object:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _distinct(values: list[object]) -> list[object]:
-    if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
-        raise ValueError(f"lists {repeated[0]} twice")
-    return values
-
-
-def _gpu(value: object) -> str:
-    digits = (
-        GPU_ARCHITECTURES.get(str(value).strip().upper(), str(value))
-        .strip()
-        .lower()
-        .removeprefix("sm")
-        .replace("_", "")
-        .replace(".", "")
-    )
-    if not (digits.isascii() and digits.isdigit()):
-        raise ValueError("should be a compute capability, such as sm89 or 8.9, or a data-centre GPU such as H100")
-    return f"sm{digits}"
-
-
-def _backend(name: str) -> str:
-    if name != "auto" and name not in (known := plugins.registered("backend")):
-        raise ValueError(f"should be auto, or a backend that is installed: {', '.join(known)}")
-    return name
-
-
-def _one_of(*words: str) -> AfterValidator:
-    def check(word: str) -> str:
-        if word not in words:
-            raise ValueError(f"should be one of {', '.join(words)}")
-        return word
-
-    return AfterValidator(check)
-
-
-Word = BeforeValidator(_word)
-Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Number, Field(ge=1, lt=2**31)]
-Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
-Text = Annotated[str, Field(min_length=1)]
-Precision = Annotated[Literal["tf32", "fp32", "fp16", "bf16"], Word]
-BackendName = Annotated[str, Word, AfterValidator(_backend)]
-Gpu = Annotated[str, BeforeValidator(_gpu)]
-Listed = BeforeValidator(_listed)
-Distinct = AfterValidator(_distinct)
 
 
 def _batch(sizes: list[int]) -> list[int]:
@@ -147,13 +79,12 @@ def _columns(value: object) -> object:
     """In a text such as `2,3`, digits are columns' numbers, as they are in a list."""
     if isinstance(value, str):
         return [_column(name.strip()) for name in value.split(",")]
-    return _listed(value)
+    return listed(value)
 
 
 #: A column's name, or its number from 1.
 Column = Annotated[int, Field(strict=True, ge=1)] | Annotated[str, Field(strict=True, min_length=1)]
 Columns = Annotated[list[Column], BeforeValidator(_columns), Distinct]
-Finite = Annotated[float, Number, Field(allow_inf_nan=False)]
 
 
 class Normalization(Section):
@@ -255,14 +186,14 @@ class QualityConfig(Section):
     min: Annotated[float, Number, Field(allow_inf_nan=False)] | None = None
     metric: Text | None = None
     #: For each pattern of layers, the format that they are pinned to.
-    keep: dict[Text, Annotated[str, Word, _one_of("none", "fp32", *FORMATS)]] = {}
+    keep: dict[Text, Annotated[str, Word, one_of("none", "fp32", *FORMATS)]] = {}
     #: The most that are taken from the data.
     examples: Annotated[Count, Field(ge=8, le=100_000)] = 512
 
     @field_validator("keep", mode="before")
     @classmethod
     def _unquantized(cls, value: object) -> object:
-        patterns = _listed(value)
+        patterns = listed(value)
         return dict.fromkeys(map(str, patterns), "none") if isinstance(patterns, list) else patterns
 
     @model_validator(mode="after")
@@ -378,7 +309,7 @@ class Config(Section):
     transforms: Annotated[list[Annotated[Text, Word]], Listed, Distinct] = []
     data: DataConfig | None = None
     #: By component, with `default` for the rest.
-    quantize: dict[str, Annotated[str, Word, _one_of("none", *FORMATS)]] = {}
+    quantize: dict[str, Annotated[str, Word, one_of("none", *FORMATS)]] = {}
     quality: QualityConfig = Field(default_factory=QualityConfig)
     state: StateConfig = Field(default_factory=StateConfig)
     seed: Annotated[int, Number, Field(ge=0, lt=2**32)] = 0

@@ -7,12 +7,8 @@ from pipeline.contract.deployment import (
     assert_grid_thw_matches,
     resolve_batch_size,
 )
-from pipeline.contract.metadata import (
-    EXPORT_METADATA_SCHEMA_VERSION,
-    REQUIRED_EXPORT_METADATA_KEYS,
-    load_export_metadata,
-    validate_export_metadata,
-)
+from pipeline.contract.metadata import EXPORT_METADATA_SCHEMA_VERSION
+from pipeline.contract.validation import REQUIRED_EXPORT_METADATA_KEYS, load_export_metadata, validate_export_metadata
 
 __all__ = [
     "EXPORT_METADATA_SCHEMA_VERSION",

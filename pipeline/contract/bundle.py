@@ -14,8 +14,9 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.documents import parse_json
 from pipeline.contract.files import SIGNATURE_FILES, FileRecord, Hasher, Span, damage, folder_spans, is_os_junk
 from pipeline.contract.manifest import MANIFEST_FILE, BuiltComponent, BuiltProgram, Manifest, own_digest
-from pipeline.contract.metadata import METADATA_FILE, Metadata, load_export_metadata, validate_export_metadata
+from pipeline.contract.metadata import METADATA_FILE, Metadata
 from pipeline.contract.program import NoProgram, Program, program_of
+from pipeline.contract.validation import load_export_metadata, validate_export_metadata
 from pipeline.errors import BundleError
 
 _REMEDY = "Copy the bundle again from where it was built, or run the same `enginesmith build` again."

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.contract.metadata import BATCH, METADATA_FILE, load_export_metadata
+from pipeline.contract.metadata import BATCH, METADATA_FILE
+from pipeline.contract.validation import load_export_metadata
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import errors, log
-from pipeline.config.schema import GPU_ARCHITECTURES
+from pipeline.config.values import GPU_ARCHITECTURES
 from pipeline.errors import EnginesmithError, InputError, StageError, summary
 from pipeline.runner.local import LocalExecutor
 from pipeline.runner.task import BASE_MEMORY, Cancelled, Killed, Task

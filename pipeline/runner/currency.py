@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pipeline import log
 from pipeline.config.matrix import variants
-from pipeline.contract.metadata import load_export_metadata
+from pipeline.contract.validation import load_export_metadata
 from pipeline.errors import InputError, listing
 from pipeline.runner.journal import Journal
 from pipeline.runner.report import Report

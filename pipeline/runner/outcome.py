@@ -11,7 +11,8 @@ from pathlib import Path
 from pipeline import log
 from pipeline.config import ModelConfig
 from pipeline.contract.manifest import LEVELS
-from pipeline.contract.metadata import Metadata, load_export_metadata
+from pipeline.contract.metadata import Metadata
+from pipeline.contract.validation import load_export_metadata
 from pipeline.errors import EnginesmithError, StageError, from_os_error, summary
 from pipeline.runner.bundle_run import BundleRun
 from pipeline.runner.report import Report

@@ -12,8 +12,9 @@ from pipeline.backends.protocol import Backend
 from pipeline.backends.selection import backend_of, fingerprint_of, gpus_for, select_backend, settings_of
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.manifest import EngineFacts
-from pipeline.contract.metadata import Metadata, validate_export_metadata
+from pipeline.contract.metadata import Metadata
 from pipeline.contract.profiles import Profile
+from pipeline.contract.validation import validate_export_metadata
 from pipeline.errors import InputError, StageError
 from pipeline.stages import foreign
 from pipeline.stages.graph import Built, Graph

@@ -16,9 +16,9 @@ from pipeline.contract.metadata import (
     WiringSpec,
     key_of_axis,
     schema_of,
-    validate_export_metadata,
 )
 from pipeline.contract.records import read_as
+from pipeline.contract.validation import validate_export_metadata
 from pipeline.stages import provenance
 from pipeline.stages.capture import Captured
 from pipeline.stages.export import EXPORT_TOOLS

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from pipeline.config import RecipeSection
-from pipeline.config.schema import Count, Listed, Text, Word
+from pipeline.config.values import Count, Listed, Text, Word
 
 
 class Gr00tConfig(RecipeSection):

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from pipeline.config import RecipeSection
-from pipeline.config.schema import Count, Listed
+from pipeline.config.values import Count, Listed
 
 #: The key under which `image_size` has the size of every camera that it does not name.
 OTHER_CAMERAS = "default"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pipeline.config import load_config
-from pipeline.contract.metadata import REQUIRED_EXPORT_METADATA_KEYS
+from pipeline.contract.validation import REQUIRED_EXPORT_METADATA_KEYS
 from pipeline.family import registry
 from pipeline.recipes.gr00t.export.subject import load
 from tests.handmade import component
