@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.contract.kv_cache import IMAGE_LEN
 from pipeline.contract.manifest import BuiltProgram, Manifest
 from pipeline.contract.memory import format_bytes
 from pipeline.contract.metadata import Metadata
@@ -99,20 +100,30 @@ def _row(report: Report, name: str | None) -> tuple[str, ...]:
     )
 
 
-def _usage(report: Report) -> list[str]:
-    assert report.manifest is not None and report.bundle is not None
-    name, built = next(iter(report.manifest.components.items()))
-    feed = ", ".join(f"{tensor.name!r}: ..." for tensor in built.inputs)
-    if len(built.inputs) > _MOST_LISTED:
-        feed = f"each: ... for each in bundle[{name!r}].inputs"
-    call = f"bundle[{name!r}].run({{{feed}}})"
+def _first_call(report: Report) -> str:
+    """A line of Python that uses the bundle as a whole, as far as it can be."""
+    assert report.manifest is not None
+    specs = report.metadata.components.values() if report.metadata else ()
+    if any(IMAGE_LEN in (spec.token_axes or ()) for spec in specs):
+        if "tokenizer_config.json" in report.manifest.files:
+            return "answer = bundle.answer('Describe this picture.', image='photo.jpg')"
+        return "tokens = bundle.model().generate(**inputs)  # as the model's processor gives them"
     program = report.program
     if isinstance(program, Program):
         needed = [tensor.name for tensor in program.inputs if tensor.name not in program.optional_inputs]
         feed = ", ".join(f"{name!r}: ..." for name in needed)
         if len(needed) > _MOST_LISTED:
             feed = "tensor.name: ... for tensor in bundle.inputs"
-        call = f"bundle.run({{{feed}}})"
+        return f"outputs = bundle.run({{{feed}}})"
+    name, built = next(iter(report.manifest.components.items()))
+    feed = ", ".join(f"{tensor.name!r}: ..." for tensor in built.inputs)
+    if len(built.inputs) > _MOST_LISTED:
+        feed = f"each: ... for each in bundle[{name!r}].inputs"
+    return f"outputs = bundle[{name!r}].run({{{feed}}})"
+
+
+def _usage(report: Report) -> list[str]:
+    assert report.manifest is not None and report.bundle is not None
     carried = "It carries its model's config: see `bundle.model()`, `bundle.processor()` and `enginesmith run`."
     if "policy_preprocessor.json" in report.manifest.files:
         carried = "It carries its policy's config and normalization: see `bundle.model()` and `bundle.processor()`."
@@ -122,10 +133,10 @@ def _usage(report: Report) -> list[str]:
         f"To load it{', on such a GPU' * bool(report.manifest.target.gpus)}:",
         "  from pipeline import load_bundle",
         f"  with load_bundle({report.bundle!r}) as bundle:",
-        f"      outputs = {call}",
+        f"      {_first_call(report)}",
         f"Its tensors and their ranges are in {Path(report.bundle).with_name('report.html')}.",
     ]
-    if "robot.json" in report.manifest.files and isinstance(program, Program):
+    if "robot.json" in report.manifest.files and isinstance(report.program, Program):
         lines.append(
             "It takes a robot's raw observation, with no torch: see `enginesmith serve` and `bundle.policy()`."
         )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,8 @@ from pipeline.errors import InputError
 
 if TYPE_CHECKING:
     from PIL import Image
+
+logger = logging.getLogger(__name__)
 
 #: An image of 8 bits that is saved in 16 has each value multiplied by this.
 _WIDENED = 257
@@ -36,16 +41,40 @@ def read_image(path: Path | io.BytesIO, name: str | None = None, *, drops_alpha:
     Raises:
         InputError: It cannot be read, or it is an `UnclearImage`.
     """
+    name = name or str(path)
+    with _opened(path, name) as image:
+        # The further frames of a phone's JPEG are previews and maps of the first.
+        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+            raise UnclearImage(name, "has several frames or pages", "Save the one that is meant by itself.")
+        _turn_upright(image)
+        return as_rgb(image, name, drops_alpha=drops_alpha)
+
+
+def read_as_transformers_does(path: Path) -> Image.Image:
+    """The first frame, turned as its camera noted, through Pillow's own conversion to RGB.
+
+    That takes the colours that lie under any transparency, and clips values of more than 8 bits.
+
+    Raises:
+        InputError: It cannot be read.
+    """
+    with _opened(path, str(path)) as image:
+        _turn_upright(image)
+        if np.asarray(image).max() > 255:
+            logger.warning(
+                "%s has values above 255, which become white, as in transformers. Convert it to 8 bits.", path
+            )
+        return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _opened(path: Path | io.BytesIO, name: str) -> Iterator[Image.Image]:
+    """Pillow decodes late, so its errors are caught for the whole `with` block."""
     from PIL import Image
 
-    name = name or str(path)
     try:
         with Image.open(path) as image:
-            # The further frames of a phone's JPEG are previews and maps of the first.
-            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-                raise UnclearImage(name, "has several frames or pages", "Save the one that is meant by itself.")
-            _turn_upright(image)
-            return as_rgb(image, name, drops_alpha=drops_alpha)
+            yield image
     except InputError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
