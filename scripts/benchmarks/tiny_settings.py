@@ -94,5 +94,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["smolvlm", "idefics3"], _EVEN_GRID),
     **dict.fromkeys(["llava_next", "llava_onevision"], _TWO_TILES),
     "vipllava": {"vision_feature_layers": [-2, -1]},
+    "lfm2_vl": {
+        "text_config": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}
+    },
     "gemma3": {"mm_tokens_per_image": 49},
 }

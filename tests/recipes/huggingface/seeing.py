@@ -1,5 +1,8 @@
 """Tiny models that take pictures beside their text, with their processors, saved as the real ones are."""
 
+import contextlib
+import functools
+
 import numpy as np
 import torch
 import transformers as hf
@@ -7,8 +10,10 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pipeline.config import Config
+from pipeline.family.installed import routed
 from pipeline.family.source import Source
 from pipeline.recipes.huggingface.recipe import load, locate
+from pipeline.wiring.calls import invoke
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface import families
 
@@ -105,6 +110,86 @@ def qwen3():
     return _qwen(hf.Qwen3VLForConditionalGeneration(config))
 
 
+def glm4v():
+    vision = GRID | {"hidden_size": 16, "out_hidden_size": 32, "intermediate_size": 24, "image_size": 10}
+    rotary = QWEN_TEXT["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    tokens = {"image_token_id": 3, "video_token_id": 4, "image_start_token_id": 5, "image_end_token_id": 6}
+    config = hf.Glm4vConfig(text_config=TEXT | {"rope_parameters": rotary}, vision_config=vision, **tokens)
+    images = hf.Glm4vImageProcessor(patch_size=2, size={"shortest_edge": 128, "longest_edge": 32 * 40})
+    words = tokenizer(image_token="<image>", video_token="<video>")
+    model = hf.Glm4vForConditionalGeneration(config)
+    if not hf.utils.is_torchvision_available():
+        return model, [images, words]
+    return model, [hf.Glm4vProcessor(images, words, hf.Glm4vVideoProcessor(), _template("<start><image><end>"))]
+
+
+def _pixtral(model, merge):
+    """Its whole processor needs torchvision."""
+    images = hf.PixtralImageProcessor(size={"longest_edge": 24}, patch_size={"height": 4, "width": 4})
+    if not hf.utils.is_torchvision_available():
+        return model, [images, tokenizer()]
+    marks = {"image_token": "<image>", "image_break_token": "<start>", "image_end_token": "<end>"}
+    return model, [hf.PixtralProcessor(images, tokenizer(), 4 // merge, merge, _template(), **marks)]
+
+
+def mistral3():
+    vision = hf.PixtralVisionConfig(**TOWER | {"image_size": 24, "patch_size": 2})
+    config = hf.Mistral3Config(vision_config=vision, text_config=hf.MistralConfig(**TEXT), image_token_index=3)
+    return _pixtral(hf.Mistral3ForConditionalGeneration(config), 2)
+
+
+def pixtral():
+    vision = hf.PixtralVisionConfig(**TOWER | {"image_size": 24, "patch_size": 4})
+    config = hf.LlavaConfig(
+        vision_config=vision,
+        text_config=hf.MistralConfig(**TEXT),
+        image_token_index=3,
+        vision_feature_select_strategy="full",
+    )
+    return _pixtral(hf.LlavaForConditionalGeneration(config), 1)
+
+
+def idefics2():
+    resampler = {"hidden_size": 32, "resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 2}
+    resampler |= {"resampler_head_dim": 8, "num_key_value_heads": 1, "initializer_range": 0.2}
+    config = hf.Idefics2Config(
+        vision_config=TOWER | {"image_size": 30, "patch_size": 3},
+        text_config=TEXT | {"model_type": "mistral"},
+        perceiver_config=resampler,
+        image_token_id=3,
+    )
+    images = hf.Idefics2ImageProcessor(size={"shortest_edge": 8, "longest_edge": 30})
+    processor = hf.Idefics2Processor(images, tokenizer(), image_seq_len=4, chat_template=_template())
+    return hf.Idefics2ForConditionalGeneration(config), [processor]
+
+
+def lfm2_vl():
+    """Its first layer is a convolution. Its image processor needs torchvision, and cuts a large picture into tiles."""
+    vision = {**TOWER, "model_type": "siglip2_vision_model", "patch_size": 2, "num_patches": 25}
+    text = TEXT | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    config = hf.Lfm2VlConfig(vision_config=vision, text_config=text, image_token_id=3, projector_hidden_size=24)
+    model = hf.Lfm2VlForConditionalGeneration(config)
+    if not hf.utils.is_torchvision_available():
+        return model, []
+    sizes = {"encoder_patch_size": 2, "tile_size": 8, "max_tiles": 2, "min_image_tokens": 4, "max_image_tokens": 12}
+    marks = {"image_start_token": "<start>", "image_end_token": "<end>", "image_thumbnail_token": "<soft>"}
+    words = tokenizer(image_token="<image>", **marks)
+    return model, [hf.Lfm2VlProcessor(hf.Lfm2VlImageProcessor(**sizes), words, _template())]
+
+
+def aya_vision():
+    vision = TOWER | {"model_type": "siglip_vision_model", "patch_size": 4, "vision_use_head": False}
+    text = TEXT | {"model_type": "cohere2"}
+    config = hf.AyaVisionConfig(
+        vision_config=vision, text_config=text, image_token_index=7, alignment_intermediate_size=24
+    )
+    images = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=3)
+    marks = {"start_of_img_token": "<start>", "end_of_img_token": "<end>", "img_patch_token": "<soft>"}
+    marks |= {"tile_token": "T", "tile_global_token": "G", "chat_template": _template()}
+    processor = hf.AyaVisionProcessor(images, tokenizer(), patch_size=8, img_size=16, **marks)
+    return hf.AyaVisionForConditionalGeneration(config), [processor]
+
+
 def gemma3():
     text = TEXT | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
     tokens = {"boi_token_index": 5, "eoi_token_index": 6, "image_token_index": 7}
@@ -165,6 +250,15 @@ def assert_generates(model, original, inputs, tolerance=1e-4, **options):
     actual, expected = (one.generate(**inputs, max_new_tokens=6, **options) for one in (model, original))
     assert actual.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(actual.logits, expected.logits, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def through_components(folder):
+    """The checkpoint's model, whose calls go through the modules that would be exported."""
+    subject = families.subject_in(folder, kv_cache=True)
+    calls = {name: functools.partial(invoke, part.module) for name, part in subject.parts.items()}
+    with routed(subject, calls), torch.no_grad():
+        yield subject.model
 
 
 def questions():

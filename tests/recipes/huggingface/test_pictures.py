@@ -1,6 +1,5 @@
 """Models that take pictures beside their text, built with a KV cache."""
 
-import functools
 import json
 import shutil
 import subprocess
@@ -11,23 +10,26 @@ import onnx
 import pytest
 import torch
 import transformers as hf
+from PIL import ExifTags, Image
+from transformers.image_utils import load_image
 
 from pipeline import InputError, load_bundle
 from pipeline.backends.tensorrt import targets
 from pipeline.contract.profiles import AxisRange
 from pipeline.errors import VerificationError
 from pipeline.export import reference
-from pipeline.family.installed import routed
 from pipeline.recipes.huggingface.export import kv_cache_parts
+from pipeline.recipes.huggingface.runtime.answering import pictures as answering
+from pipeline.recipes.huggingface.runtime.pictures.calls import joined
 from pipeline.recipes.huggingface.runtime.pictures.resizing import Resizing
 from pipeline.runtime.contents import open_contents
 from pipeline.verify.whole import verify_whole
-from pipeline.wiring.calls import invoke
 from tests.backends.stand_in import Machine
 from tests.recipes.huggingface import families, seeing
 from tests.recipes.huggingface.seeing import assert_answers, assert_generates, chat, inputs_of, picture, questions
 
 QWENS = [seeing.qwen2, seeing.qwen2_5, seeing.qwen3]
+KINDS = [seeing.llava, seeing.llava_next, seeing.gemma3, seeing.paligemma, seeing.idefics2, seeing.glm4v, *QWENS]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -50,7 +52,7 @@ def bundle(smolvlm):
 
 def cases_for(make, folder):
     """One picture, several, none, and a batch of those."""
-    if make in QWENS:
+    if make in (*QWENS, seeing.glm4v):
         rows = [pictures for _, pictures in questions()]
         return [*map(seeing.qwen_inputs, rows), seeing.qwen_inputs(*rows)]
     processor = hf.AutoProcessor.from_pretrained(folder)
@@ -81,6 +83,31 @@ def test_run_answers_about_several_pictures_with_no_torch(smolvlm, bundle, tmp_p
     printed = subprocess.check_output([sys.executable, "-c", program, "run", smolvlm[0] / "onnx", *options])
     assert json.loads(printed)["text"] == bundle.answer("Which?", image=paths, max_new_tokens=6)["text"]
     assert json.loads(printed)["text"] != bundle.answer("Which?", image=paths[::-1], max_new_tokens=6)["text"]
+
+
+def _file_of_kind(kind, folder):
+    image = picture(20, 45)
+    notes = Image.Exif()
+    if kind == "turned":
+        notes[ExifTags.Base.Orientation] = 6
+    elif kind == "16 bits":
+        image = Image.fromarray(np.asarray(image)[:, :, 0].astype(np.uint16) * 2)
+    else:
+        if kind.endswith("A"):
+            image.putalpha(picture(20, 45).convert("L"))
+        image = image.convert(kind)
+    path = folder / ("a.jpg" if kind in ("CMYK", "turned") else "a.png")
+    image.save(path, exif=notes, **({"transparency": 0} if kind == "P" else {}))
+    return path
+
+
+@pytest.mark.parametrize("kind", ["RGBA", "LA", "L", "P", "1", "CMYK", "16 bits", "turned"])
+def test_a_file_gives_the_pixels_that_the_processor_reads_from_it(bundle, tmp_path, monkeypatch, caplog, kind):
+    path = _file_of_kind(kind, tmp_path)
+    monkeypatch.setattr(answering, "generated", lambda _engines, _tokenizer, _settings, inputs, _limit: inputs)
+    expected = inputs_of(bundle.processor(), chat("Who?", load_image(str(path))))["pixel_values"][0]
+    np.testing.assert_allclose(bundle.answer("Who?", image=path)["pixel_values"], expected, atol=1e-5)
+    assert ("values above 255" in caplog.text) == (kind == "16 bits")
 
 
 def test_a_step_on_a_gpu_sends_no_features(smolvlm, monkeypatch):
@@ -151,23 +178,45 @@ def test_what_the_bundle_would_answer_otherwise_than_pytorch_is_refused(bundle, 
         bundle.answer("Who?", image=[tmp_path / "a.png"] * 4)
 
 
-@pytest.mark.parametrize("make", [seeing.llava, seeing.llava_next, seeing.gemma3, seeing.paligemma, *QWENS])
+@pytest.mark.parametrize("make", KINDS)
 def test_the_components_add_up_to_the_model(tmp_path, make):
     original = seeing.saved(make, tmp_path)
-    subject = families.subject_in(tmp_path, kv_cache=True)
-    calls = {name: functools.partial(invoke, part.module) for name, part in subject.parts.items()}
-    with routed(subject, calls), torch.no_grad():
+    with seeing.through_components(tmp_path) as model:
         for inputs in cases_for(make, tmp_path):
-            assert_generates(subject.model, original, inputs)
+            assert_generates(model, original, inputs)
             inputs.pop("labels", None)
-            torch.testing.assert_close(subject.model(**inputs).logits[:, -1], original(**inputs).logits[:, -1], **CLOSE)
+            torch.testing.assert_close(model(**inputs).logits[:, -1], original(**inputs).logits[:, -1], **CLOSE)
 
 
-def test_a_tower_that_takes_any_size_with_no_grid_is_refused(tmp_path):
-    vision = hf.PixtralVisionConfig(**families.IMAGE)
-    config = hf.Mistral3Config(vision_config=vision, text_config=hf.MistralConfig(**seeing.TEXT), image_token_index=3)
-    hf.Mistral3ForConditionalGeneration(config).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="its tower also takes image_sizes"):
+@pytest.mark.parametrize("make", [seeing.mistral3, seeing.pixtral, seeing.lfm2_vl])
+def test_pictures_of_any_size_give_the_models_own_logits(tmp_path, make):
+    """Their processors need torchvision, so these are made up: two sizes in one row, and one in the other."""
+    original = seeing.saved(make, tmp_path)
+    inputs = families.subject_in(tmp_path, kv_cache=True).sample(2, seq_len=40)
+    pictures = joined([made_up["arguments"] for made_up in inputs["pictures"]])
+    arguments = {name: inputs[name] for name in ("input_ids", "attention_mask")} | pictures
+    with seeing.through_components(tmp_path) as model:
+        assert_generates(model, original, arguments)
+
+
+def test_pictures_that_no_processor_would_give_are_refused(tmp_path):
+    seeing.saved(seeing.idefics2, tmp_path)
+    inputs = cases_for(seeing.idefics2, tmp_path)[0]
+    holed = inputs["pixel_attention_mask"].clone()
+    holed[..., 3:6, 3:6] = 0
+    with seeing.through_components(tmp_path) as model:
+        with pytest.raises(InputError, match="marks no rectangle"):
+            model(**inputs | {"pixel_attention_mask": holed})
+        with pytest.raises(InputError, match="2 x 11 patches, and this bundle takes 10 along an edge"):
+            model(inputs["input_ids"], pixel_values=torch.ones(1, 1, 3, 6, 33))
+
+
+def test_a_processor_that_gives_any_size_to_a_tower_of_tiles_is_refused(tmp_path):
+    seeing.saved(seeing.llava, tmp_path)
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    processor.image_processor.do_center_crop = False
+    processor.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="keeps a picture's proportions"):
         families.subject_in(tmp_path, kv_cache=True)
 
 
@@ -190,8 +239,9 @@ def test_resizing_gives_torchs_very_pixels(number, mode, size):
     np.testing.assert_array_equal(Resizing("torch", number).resized(pixels, *size), expected[0].permute(1, 2, 0))
 
 
-def test_a_batch_of_data_keeps_its_pictures(tmp_path):
-    original = seeing.saved(seeing.smolvlm, tmp_path)
+@pytest.mark.parametrize("make", [seeing.smolvlm, seeing.llava_next, seeing.idefics2])
+def test_a_batch_of_data_keeps_its_pictures(tmp_path, make):
+    original = seeing.saved(make, tmp_path)
     subject = families.subject_in(tmp_path, kv_cache=True)
     examples = [{"image": picture(20, 45), "text": "Who?"}, {"image": picture(30, 30), "text": "And here, who?"}]
     inputs = subject.encode(examples, {"seq_len": AxisRange(1, 1, 96)})
@@ -202,18 +252,21 @@ def test_a_batch_of_data_keeps_its_pictures(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [seeing.llava, seeing.llava_next, seeing.gemma3, seeing.paligemma, *QWENS])
+@pytest.mark.parametrize("make", KINDS)
 def test_each_kind_builds_and_generates(tmp_path, make):
     out, original = seeing.built(make, tmp_path, engine=True)
     with load_bundle(out / "onnx") as loaded:
         for inputs in cases_for(make, tmp_path / "model"):
             assert_generates(loaded.model(), original, inputs)
-        if make not in (*QWENS, seeing.paligemma):
+        if make not in (*QWENS, seeing.glm4v, seeing.paligemma):
             assert_answers(loaded, original, loaded.processor(), tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [seeing.llava, seeing.smolvlm, seeing.qwen2_5])
+@pytest.mark.parametrize(
+    "make",
+    [seeing.llava, seeing.smolvlm, seeing.qwen2_5, seeing.glm4v, seeing.mistral3, seeing.idefics2, seeing.lfm2_vl],
+)
 def test_each_kind_builds_for_rtx_in_fp16(tmp_path, make):
     out, _ = seeing.built(make, tmp_path, engine=True, precision="fp16")
     assert {path.name for path in (out / "engines").glob("*.engine")} == {"vision.engine", "model.engine"}

@@ -19,8 +19,16 @@ def test_plain_code_is_proved_equal_to_the_processor(tmp_path, make):
     assert plain["resizing"]["backend"] == {"torchvision": "torch", "pil": "pillow"}[backend]
 
 
+@pytest.mark.parametrize("make", [seeing.aya_vision, seeing.glm4v, seeing.mistral3, seeing.pixtral, seeing.lfm2_vl])
+def test_the_components_add_up_to_the_model_on_what_its_processor_gives(tmp_path, make):
+    original = seeing.saved(make, tmp_path)
+    chats = [seeing.chat(text, *pictures) for text, pictures in seeing.questions()[:2]]
+    with seeing.through_components(tmp_path) as model:
+        seeing.assert_generates(model, original, seeing.inputs_of(hf.AutoProcessor.from_pretrained(tmp_path), *chats))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [seeing.smolvlm, seeing.qwen2_5])
+@pytest.mark.parametrize("make", [seeing.smolvlm, seeing.qwen2_5, seeing.mistral3, seeing.lfm2_vl])
 def test_answer_gives_the_text_of_pytorchs_tokens(tmp_path, make):
     out, original = seeing.built(make, tmp_path)
     with load_bundle(out / "onnx") as bundle:

@@ -24,7 +24,9 @@ from pipeline.family.subject import Axis, Part, Subject
 from pipeline.recipes.huggingface.export.kv_cache_step import Cross, StepTrials
 from pipeline.recipes.huggingface.export.modalities import assert_none_left_out
 from pipeline.recipes.huggingface.export.rotary import longest_with_one_table
+from pipeline.recipes.huggingface.export.short_convolutions import cache_short_convolutions
 from pipeline.recipes.huggingface.runtime.kv_cache import POSITIONS, SELECTS_LOGITS, Layers, cache_keyword, layers_of
+from pipeline.recipes.huggingface.runtime.pictures.calls import joined
 from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS
 
 #: The most tokens by default, for a model whose own limit is higher. Verification runs PyTorch at that length.
@@ -46,6 +48,7 @@ def with_kv_cache(plain: Subject, written: Mapping[str, AxisConfig]) -> Subject:
     axis = f"{prefix}seq_len"
     if not (model.can_generate() and axis in plain.axes and {keyword, f"{prefix}attention_mask"} <= takes.keys()):
         raise InputError(f"{type(model).__name__} does not generate with a KV cache.", "Leave out --kv-cache.")
+    cache_short_convolutions(model)
     limit = min(plain.axes[axis].max or plain.axes[axis].default_max or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
     # Most calls take one token, so that is what an engine is tuned for.
     axes = {**plain.axes, axis: Axis(1, max=plain.axes[axis].max, default_max=limit, after="past_len")}
@@ -187,8 +190,7 @@ def _in_calls(model: PreTrainedModel, prefix: str, inputs: Mapping[str, Any]) ->
 
 def _pictures_between(pictures: Sequence[Mapping[str, Any]], start: int, end: int) -> dict[str, torch.Tensor]:
     """The model's arguments for those of a sample's pictures that lie between two columns."""
-    within = [picture["arguments"] for picture in pictures if start <= picture["start"] < end]
-    return {name: torch.cat([arguments[name] for arguments in within]) for name in (within[0] if within else ())}
+    return joined([picture["arguments"] for picture in pictures if start <= picture["start"] < end])
 
 
 def _stepwise(inputs: Mapping[str, Any]) -> dict[str, object]:

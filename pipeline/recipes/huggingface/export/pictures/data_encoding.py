@@ -13,8 +13,10 @@ from pipeline.contract.profiles import AxisRange
 from pipeline.data import Unfit, columns
 from pipeline.data.table_columns import table_of
 from pipeline.errors import InputError
+from pipeline.recipes.huggingface.runtime.pictures.calls import joined
 from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURE_LEN, PictureLayout
 from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs
+from pipeline.recipes.huggingface.runtime.pictures.vision_inputs import vision_inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
@@ -48,11 +50,8 @@ def encoded(
     for name, filling in fillings.items():
         padded = [functional.pad(row[name], (length - row[name].shape[-1], 0), value=filling) for row in rows]
         batch[name] = torch.cat(padded, -2)
-    for name in layout.arguments:
-        parts = [row[name] for row in rows if name in row]
-        if parts:
-            batch[name] = torch.cat(parts)
-    return batch
+    pictures = [{name: row[name] for name in layout.arguments if name in row} for row in rows if "pixel_values" in row]
+    return batch | joined(pictures)
 
 
 def as_sample(
@@ -93,8 +92,8 @@ def _row(
     row = {name: torch.from_numpy(array) for name, array in arrays.items()}
     length = row["input_ids"].shape[1]
     room = ranges["seq_len"].max - length
-    is_too_large = PICTURE_LEN in ranges and (row["input_ids"] == layout.token).sum() > ranges[PICTURE_LEN].max
-    if room < 0 or is_too_large:
+    lengths = [call["pixel_values"].shape[1] for call in vision_inputs(layout, arrays)] if PICTURE_LEN in ranges else []
+    if room < 0 or any(picture_len > ranges[PICTURE_LEN].max for picture_len in lengths):
         raise Unfit("its picture and its text have more tokens than axes.seq_len.max")
     target = columns.target_of(example, columns.TARGETS) or ""
     answer = torch.tensor([processor.tokenizer.encode(target, add_special_tokens=False)[:room]], dtype=torch.int64)
@@ -105,9 +104,6 @@ def _row(
     if layout.types:
         types = row.get(layout.types.argument, torch.full((1, length), layout.types.causal))
         row[layout.types.argument] = functional.pad(types, (0, answer.shape[1]), value=layout.types.causal)
-    # Pictures differ in their counts of tiles, so all tiles go in one list.
-    if pictures and layout.tiles == "arranged":
-        row["pixel_values"] = row["pixel_values"].flatten(0, 1)
     if pictures and layout.tiles == "stacked":
-        row["pixel_values"] = row["pixel_values"][:, None]
+        row["pixel_values"] = row["pixel_values"][None]
     return row

@@ -25,31 +25,50 @@ class PictureSizes:
     """The pictures that a tower takes.
 
     Attributes:
-        shape: Of `pixel_values` for one picture of tiles, or for one patch.
-        tokens: How many that picture becomes, or the largest of patches.
-        merge: As in `PictureLayout`.
+        shape: Of `pixel_values` for one picture of tiles. For patches, the channels alone, and any frames.
+        tokens: How many every picture becomes. `None` where that is its `picture_len`.
+        longest: For patches, the greatest `picture_len`.
         image_size: For tiles that are arranged, the height and width of the one picture that they stand for.
     """
 
     shape: tuple[int, ...]
-    tokens: int
-    merge: int | None = None
+    tokens: int | None = None
+    longest: int = 0
     image_size: tuple[int, int] | None = None
 
-    def picture(self, tokens: int, *, is_upright: bool = False) -> dict[str, Tensor]:
-        """The model's arguments for a made-up one."""
-        if self.merge is None:
-            blocks = torch.randn(math.prod(self.shape[:-3]), self.shape[-3], 7, 7)
-            coarse = torch.nn.functional.interpolate(blocks, self.shape[-2:])
-            tiles = {"pixel_values": (0.5 * coarse + 0.2 * torch.randn_like(coarse)).reshape(self.shape)}
-            return tiles | ({"image_sizes": torch.tensor([self.image_size])} if self.image_size else {})
-        short = max(edge for edge in range(1, math.isqrt(tokens) + 1) if tokens % edge == 0)
-        height, width = (tokens // short, short) if is_upright else (short, tokens // short)
-        patches = tokens * self.merge**2
-        return {
-            "pixel_values": 0.5 * torch.randn(patches, 1) + 0.2 * torch.randn(patches, *self.shape),
-            "image_grid_thw": torch.tensor([[1, height * self.merge, width * self.merge]]),
-        }
+
+def made_up_picture(
+    layout: PictureLayout, sizes: PictureSizes, length: int, *, is_upright: bool = False
+) -> dict[str, Tensor]:
+    """The model's arguments for one picture. `length` is its `picture_len`, which tiles do not have."""
+    if layout.tiles:
+        tiles = {"pixel_values": _pixels(sizes.shape)}
+        return tiles | ({"image_sizes": torch.tensor([sizes.image_size])} if sizes.image_size else {})
+    assert layout.merge and layout.patch_edge
+    short = max(edge for edge in range(1, math.isqrt(length) + 1) if length % edge == 0)
+    edges = (short * layout.merge, length // short * layout.merge)
+    rows, columns = edges[::-1] if is_upright else edges
+    if layout.patches in ("sized", "masked"):
+        size = (rows * layout.patch_edge, columns * layout.patch_edge)
+        pixels = _pixels((1, *sizes.shape, *size))
+        if layout.patches == "sized":
+            return {"pixel_values": pixels, "image_sizes": torch.tensor([size])}
+        return {"pixel_values": pixels[None], "pixel_attention_mask": torch.ones((1, 1, *size), dtype=torch.int64)}
+    count = rows * columns
+    patches = 0.5 * torch.randn(count, 1) + 0.2 * torch.randn(count, math.prod(sizes.shape) * layout.patch_edge**2)
+    if layout.patches == "grid":
+        return {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, rows, columns]])}
+    return {
+        "pixel_values": patches[None],
+        "spatial_shapes": torch.tensor([[rows, columns]]),
+        "pixel_attention_mask": torch.ones((1, count), dtype=torch.int64),
+    }
+
+
+def oblong(most: int) -> int:
+    """A `picture_len` of up to `most` whose edges differ, so that not both are a whole number of windows."""
+    edge = math.isqrt(most)
+    return (edge - 1) * edge or most
 
 
 def sample_with_pictures(
@@ -72,13 +91,14 @@ def sample_with_pictures(
     # The rows between the first and the last have none.
     for row in sorted({0, len(ids) - 1}):
         start = max(first, int((mask[row] == 0).sum())) + 1
-        is_longest = length - first == most
-        counts = _counts(sizes, length - 1 - start, is_longest=is_longest, is_plain=axes.get("logits_len", 1) == 1)
-        for index, count in enumerate(counts[: 1 if row else None]):
-            ids[row, start : start + count] = layout.token
-            arguments = sizes.picture(count, is_upright=index > 0)
-            pictures.append({"start": start, "end": start + count, "arguments": arguments})
-            start += count + 1
+        is_largest = length - first == most and axes.get("logits_len", 1) == 1
+        lengths = _lengths(sizes, length - 1 - start, is_largest=is_largest)
+        for index, picture_len in enumerate(lengths[: 1 if row else None]):
+            end = start + (sizes.tokens or picture_len)
+            ids[row, start:end] = layout.token
+            arguments = made_up_picture(layout, sizes, picture_len, is_upright=index > 0)
+            pictures.append({"start": start, "end": end, "arguments": arguments})
+            start = end + 1
     is_picture = (ids == layout.token).long()
     inputs |= {"input_ids": ids, "pictures": pictures}
     if layout.types:
@@ -106,16 +126,22 @@ def around_pictures(
     return divided | {"ends": sorted(marks)}
 
 
-def _counts(sizes: PictureSizes, room: int, *, is_longest: bool, is_plain: bool) -> list[int]:
-    """The tokens of each picture in a row with that much room. A token of the text lies between two."""
-    if sizes.merge is None:
-        wanted = 2 if is_longest and is_plain else 1
-        return [sizes.tokens] * max(min(wanted, (room + 1) // (sizes.tokens + 1)), 0)
-    if room < 1:
+def _lengths(sizes: PictureSizes, room: int, *, is_largest: bool) -> list[int]:
+    """The `picture_len` of each picture in a row with room for so many tokens. One of the text lies between two."""
+    if sizes.tokens:
+        wanted = [0, 0] if is_largest else [0]
+        if sizes.longest:
+            wanted = [sizes.longest] if is_largest else [1, oblong(min(sizes.longest, _USUAL_TOKENS))]
+        return wanted[: max((room + 1) // (sizes.tokens + 1), 0)]
+    # Mistral 3 fails on a call whose pictures have one token in all.
+    if room < 2:
         return []
-    if is_longest and is_plain:
-        return [min(room, sizes.tokens)]
-    usual = min(room // 2, sizes.tokens, _USUAL_TOKENS)
-    # Its edges differ, and neither is a whole number of windows.
-    edge = math.isqrt(usual)
-    return [1, (edge - 1) * edge or usual] if room > 2 else [1]
+    if is_largest or room == 2:
+        return [min(room, sizes.longest)]
+    return [1, oblong(min(room // 2, sizes.longest, _USUAL_TOKENS))]
+
+
+def _pixels(shape: tuple[int, ...]) -> Tensor:
+    blocks = torch.randn(math.prod(shape[:-3]), shape[-3], 7, 7)
+    coarse = torch.nn.functional.interpolate(blocks, shape[-2:])
+    return (0.5 * coarse + 0.2 * torch.randn_like(coarse)).reshape(shape)

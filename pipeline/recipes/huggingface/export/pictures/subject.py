@@ -40,6 +40,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+#: Of the largest picture, where pictures differ in their tokens.
+_LEAST_TOKENS = 2
+
 
 def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Mapping[str, AxisConfig]) -> Subject:
     """The subject of a model that `sees_through_tokens`.
@@ -55,12 +58,13 @@ def with_pictures(cached: Subject, processor: Callable[[str], Any], written: Map
     model: PreTrainedModel = cached.model
     most = most_tokens(cached.axes["seq_len"], written.get("seq_len", AxisConfig()))
     vision = vision_of(model, processor("AutoImageProcessor"), most)
-    if not 0 < vision.sizes.tokens <= most - 2:
+    tokens = vision.sizes.tokens or _LEAST_TOKENS
+    if tokens > most - 2:
         raise InputError(
             f"a prompt has room for {most} tokens, which is too few for a picture between two words.",
-            f"Set axes.seq_len.max to {max(vision.sizes.tokens, 1) + 2} or more.",
+            f"Set axes.seq_len.max to {tokens + 2} or more.",
         )
-    has_3d_positions = vision.layout.merge is not None and hasattr(model.base_model, "get_rope_index")
+    has_3d_positions = vision.layout.patches == "grid" and hasattr(model.base_model, "get_rope_index")
     if not has_3d_positions and _numbers_tokens_itself(model):
         raise unsupported(model, "its `generate` numbers the tokens by a rule of its own")
     layout = dataclasses.replace(vision.layout, has_3d_positions=has_3d_positions, types=_token_types(model))

@@ -19,10 +19,11 @@ from pipeline.recipes.huggingface.runtime.generating import settings as generati
 from pipeline.recipes.huggingface.runtime.generating.settings import GenerationSettings
 from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURE_LEN, PictureLayout, layout_in
 from pipeline.recipes.huggingface.runtime.pictures.prompts import plain_inputs, plain_pictures_in
+from pipeline.recipes.huggingface.runtime.pictures.vision_inputs import vision_inputs
 from pipeline.recipes.huggingface.runtime.processor_files import PROCESSOR_FILES, SAVE_IT, folder_with
 from pipeline.recipes.huggingface.runtime.processors.carried import plain_processors_in
 from pipeline.recipes.huggingface.runtime.processors.tokenizer import PlainTokenizer
-from pipeline.runtime.images import read_image
+from pipeline.runtime.images import read_as_transformers_does
 
 _Inputs = Callable[[str, Sequence[Image.Image]], Arrays]
 
@@ -57,19 +58,21 @@ class PictureAnswerer:
         if not question.text.strip():
             raise InputError("the text is empty.", "Give --text some words.")
         paths = [question.image, *question.more_images] if question.image else []
-        inputs = self._inputs(question.text, [read_image(path) for path in paths])
+        inputs = self._inputs(question.text, [read_as_transformers_does(path) for path in paths])
         self._assert_fit(paths, inputs)
         return generated(self._engines, self._tokenizer, self._settings, inputs, question.max_new_tokens)
 
     def _assert_fit(self, paths: Sequence[Path], inputs: Arrays) -> None:
         most = self._engines.longest(PICTURE_LEN)
-        if most is None or not paths:
+        if most is None:
             return
-        for path, (_, rows, columns) in zip(paths, inputs["image_grid_thw"].tolist(), strict=True):
-            tokens = rows * columns // (self._layout.merge or 1) ** 2
+        calls = vision_inputs(self._layout, inputs)
+        for index, call in enumerate(calls):
+            tokens = call["pixel_values"].shape[1]
             if tokens > most:
+                name = paths[index] if len(calls) == len(paths) else "a part of a picture"
                 raise InputError(
-                    f"{path} becomes {tokens} tokens, and this bundle takes pictures of up to {most}.",
+                    f"{name} becomes {tokens} tokens, and this bundle takes pictures of up to {most}.",
                     "Scale it down, or build with a higher axes.seq_len.max.",
                 )
 

@@ -16,12 +16,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from pipeline.contract.kv_cache import IMAGE_FEATURES, POSITIONS_3D, TOKEN_TYPES
 from pipeline.errors import InputError, listing
 from pipeline.recipes.huggingface.runtime import masks
-from pipeline.recipes.huggingface.runtime.pictures.layout import (
-    TYPE_ARGUMENTS,
-    PictureLayout,
-    assert_tokens_match,
-    vision_inputs,
-)
+from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS, PictureLayout, assert_tokens_match
+from pipeline.recipes.huggingface.runtime.pictures.vision_inputs import vision_inputs
 from pipeline.wiring.calls import Call, intercept, patched, redirected
 
 if TYPE_CHECKING:
@@ -106,16 +102,27 @@ def called_with(function: Callable[..., Any], offered: Mapping[str, object]) -> 
     return function(**{name: value for name, value in offered.items() if name in takes})
 
 
+def joined(pictures: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The arguments for several pictures in one call. Zeros fill up the smaller ones, as in a processor's batch."""
+    arguments = {}
+    for name in pictures[0] if pictures else ():
+        parts = [picture[name] for picture in pictures]
+        largest = torch.tensor([part.shape for part in parts]).amax(0).tolist()
+        filled = [part.new_zeros((len(part), *largest[1:])) for part in parts]
+        for part, zeros in zip(parts, filled, strict=True):
+            zeros[tuple(map(slice, part.shape))] = part
+        arguments[name] = torch.cat(filled)
+    return arguments
+
+
 def _features(layout: PictureLayout, vision: Call, arguments: Mapping[str, Any]) -> ImageFeatures:
     pixel_values = arguments["pixel_values"]
-    mask = arguments.get("pixel_attention_mask")
-    if mask is not None and not mask[pixel_values.flatten(2).any(-1)].all():
-        raise InputError(
-            "pixel_attention_mask hides a part of a tile, and this bundle takes whole tiles only.",
-            "Let the model's processor resize the pictures.",
-        )
-    calls = vision_inputs(layout, pixel_values, arguments.get("image_grid_thw"))
-    pieces = [vision(inputs)["features"][0] for inputs in calls]
+    given = {name: torch.as_tensor(value) for name, value in arguments.items()} | {"pixel_values": pixel_values.float()}
+    pieces = []
+    for arrays in vision_inputs(layout, {name: tensor.numpy(force=True) for name, tensor in given.items()}):
+        inputs = {name: torch.tensor(array, device=pixel_values.device) for name, array in arrays.items()}
+        inputs["pixel_values"] = inputs["pixel_values"].to(pixel_values.dtype)
+        pieces.append(vision(inputs)["features"][0])
     levels = []
     for start in range(0, layout.levels * layout.width, layout.width):
         levels.append([piece[:, start : start + layout.width] for piece in pieces])

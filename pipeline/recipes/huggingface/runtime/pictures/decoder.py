@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from pipeline.contract.kv_cache import IMAGE_FEATURES, POSITIONS_3D, TOKEN_TYPES
 from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
-from pipeline.recipes.huggingface.runtime.pictures.layout import VISION, assert_tokens_match, layout_in, vision_inputs
+from pipeline.recipes.huggingface.runtime.pictures.layout import VISION, assert_tokens_match, layout_in
+from pipeline.recipes.huggingface.runtime.pictures.vision_inputs import vision_inputs
 from pipeline.runtime.component import LoadedComponent
 from pipeline.runtime.kv_cache import KvCache
 
@@ -47,9 +48,7 @@ class PictureDecoder:
 
     def _features(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
         layout = self._layout
-        calls = []
-        if "pixel_values" in self._source:
-            calls = vision_inputs(layout, self._source["pixel_values"], self._source.get("image_grid_thw"))
+        calls = vision_inputs(layout, self._source)
         pieces = [self._engines.run(VISION, inputs)["features"][0] for inputs in calls]
         if "features" in self._source:
             pieces = [self._source["features"]]

@@ -29,8 +29,8 @@ def template_of(processor: ProcessorMixin) -> str | None:
 
 
 def placeholder_of(processor: ProcessorMixin, layout: PictureLayout) -> str:
-    """What stands for a picture in a prompt: the token of its parts, unless the template writes only its beginning."""
-    token = str(processor.tokenizer.convert_ids_to_tokens(layout.token))
+    """What stands for a picture in a prompt: the processor's token, unless the template writes only its beginning."""
+    token = str(getattr(processor, "image_token", processor.tokenizer.convert_ids_to_tokens(layout.token)))
     template = template_of(processor) or token
     beginning = str(getattr(processor, "boi_token", token))
     return beginning if token not in template and beginning in template else token
