@@ -65,6 +65,8 @@ class Program:
         constants: Values that lie under their names in `tensors_file`, such as the times of a sampler's steps.
         tensors_file: The safetensors file of the constants.
         samples: The file of the whole model's reference samples.
+        raised_samples: Where the model finds nothing in those: the file of a sample for the graphs after its
+            components, with values in which they do.
         axes: Those of its inputs and its graphs that the rest of the metadata lacks.
         is_required: Whether the config asked for steps around the model, so that no bundle may lack it.
         labels: For such a program, the names of the classes, in the order of their numbers.
@@ -79,6 +81,7 @@ class Program:
     constants: tuple[TensorSpec, ...] = ()
     tensors_file: str | None = None
     samples: str | None = None
+    raised_samples: str | None = None
     axes: Mapping[str, AxisRange] = field(default_factory=dict)
     is_required: bool = False
     labels: tuple[str, ...] = ()
@@ -86,7 +89,7 @@ class Program:
     @property
     def data_files(self) -> list[str]:
         """The names of its files that are no graphs."""
-        own = [name for name in (self.tensors_file, self.samples) if name]
+        own = [name for name in (self.tensors_file, self.samples, self.raised_samples) if name]
         return [*own, *STATE_FILES] if self.state else own
 
     @property
@@ -102,6 +105,7 @@ class Program:
             "constants": [tensor.to_json() for tensor in self.constants],
             "tensors_file": self.tensors_file,
             "samples": self.samples,
+            "raised_samples": self.raised_samples,
             "required": self.is_required,
             "labels": list(self.labels),
             "axes": {name: [axis.min, axis.opt, axis.max, axis.step] for name, axis in self.axes.items()},
@@ -131,6 +135,7 @@ class Program:
             constants=tuple(map(TensorSpec.from_json, data.get("constants", ()))),
             tensors_file=assert_plain_name(data["tensors_file"]) if "tensors_file" in data else None,
             samples=assert_plain_name(data["samples"]) if "samples" in data else None,
+            raised_samples=assert_plain_name(data["raised_samples"]) if "raised_samples" in data else None,
             axes=read_program_axes(data),
             is_required=data.get("required") is True,
             labels=tuple(map(_text, data.get("labels", ()))),

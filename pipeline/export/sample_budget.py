@@ -25,11 +25,16 @@ BUDGET = 15 << 20
 _LEAST_COLUMNS = 8
 
 
+def inputs_fit(samples: Sequence[Sample]) -> bool:
+    """Whether they leave room for the outputs as they are."""
+    return sum(value.nbytes for sample in samples for value in sample.inputs.values()) <= BUDGET * 3 // 4
+
+
 def with_small_inputs(name: str, run: Callable[[Arrays], Arrays], samples: Sequence[Sample]) -> Sequence[Sample]:
     """Where the inputs would fill the budget, each large one repeats its first rows, and PyTorch runs again."""
-    sizes = [value.nbytes for sample in samples for value in sample.inputs.values()]
-    if sum(sizes) <= BUDGET * 3 // 4:
+    if inputs_fit(samples):
         return samples
+    sizes = [value.nbytes for sample in samples for value in sample.inputs.values()]
     share = _share(sizes, BUDGET // 2)
     repeating = []
     for sample in samples:

@@ -28,6 +28,7 @@ from pipeline.export.reference import REFUSALS
 from pipeline.export.sample_budget import with_small_inputs, with_small_outputs
 from pipeline.export.summary import whole_samples_file
 from pipeline.family.recording import Recorded
+from pipeline.measures.blank import blank_outputs
 from pipeline.measures.matching import errors_in, match
 from pipeline.pace import counted
 from pipeline.store.samples import Arrays, Sample, read_samples, write_samples
@@ -71,6 +72,11 @@ def write_samples_of(
     if samples is not whole:
         write_samples(folder / whole_samples_file(spec.name), whole)
     return spec
+
+
+def blank_outputs_in(calls: Sequence[Recorded]) -> list[str]:
+    """The outputs that show nothing in any of a component's calls."""
+    return blank_outputs([precision.stored(call.outputs) for call in calls])
 
 
 def _with_errors(

@@ -27,6 +27,8 @@ class ComponentSummary:
     #: Whether the batch is dynamic, and no row of it was seen to affect another.
     has_independent_rows: bool
     parameters: int
+    #: The outputs that show nothing in any sample, as those of a detector that finds nothing.
+    blank_outputs: list[str]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from pipeline.export.fingerprint import Fingerprint
 from pipeline.export.purity import assert_pure
 from pipeline.export.reference import draw, seed_everything
 from pipeline.export.rows import rows_are_independent
-from pipeline.export.sampling import write_made_up_samples, write_samples_of
+from pipeline.export.sampling import blank_outputs_in, write_made_up_samples, write_samples_of
 from pipeline.export.signature import AxisTable, Signature, infer_signature
 from pipeline.export.state.explicit import state_tensors
 from pipeline.export.state.wide import with_wide_state
@@ -88,6 +88,7 @@ def survey(
             shapes=[{key: list(value.shape) for key, value in call.inputs.items()} for call in calls],
             has_independent_rows=is_dynamic and rows_are_independent(spec, part.module, calls),
             parameters=sum(parameter.numel() for parameter in part.module.parameters()),
+            blank_outputs=blank_outputs_in(calls),
         )
     is_private = _hide_real_samples(subject, recordings, components, config, folder)
     used = set(precisions.values())

@@ -13,7 +13,7 @@ from pipeline.store.rankings import RowLayout, Rows
 
 Indices = NDArray[np.int64]
 
-_PADDING_VALUES = (0, -1)
+PADDING_VALUES = (0, -1)
 #: Larger values are fill, which each precision writes in its own way.
 _FILL = 1e4
 #: So many columns of an output tell its rows apart.
@@ -63,7 +63,7 @@ def padding_in(lists: Sequence[Rows]) -> Rows:
     """The first last row that holds nothing but padding's values, or no row."""
     for rows in lists:
         last = taken(rows, slice(-1, None))
-        if count_of(last) and all(np.isin(value, _PADDING_VALUES).all() for value in last.values()):
+        if count_of(last) and all(np.isin(value, PADDING_VALUES).all() for value in last.values()):
             return last
     return taken(lists[0], slice(0))
 

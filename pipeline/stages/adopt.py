@@ -125,7 +125,8 @@ def program_steps(
 def _computation(stored: StoredProgram) -> object:
     """All of a program but its samples, whose last bits differ from machine to machine."""
     digests = digests_of(stored.files)
-    del digests[str(stored.program.samples)]
+    for name in filter(None, (stored.program.samples, stored.program.raised_samples)):
+        del digests[name]
     return stored.program, digests
 
 

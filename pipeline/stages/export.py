@@ -150,11 +150,13 @@ def _proof_step(
 ) -> Step[None]:
     """Compare the fp32 graph with PyTorch where `verify` cannot: strictly, in every element, or at further sizes."""
     names = {whole_samples_file(spec.name), str(spec.samples)} & captured.samples.keys()
+    is_blank = bool(captured.summary.components[spec.name].blank_outputs)
 
     def prepare(values: Values) -> Job[None] | Done[None]:
         traced = values(exact)
         pending = data_of(traced, _Pending)
-        if len(names) == 1 and not (always or pending.probes or pending.branches or any(pending.selections.values())):
+        has_more_to_prove = pending.probes or pending.branches or any(pending.selections.values()) or is_blank
+        if len(names) == 1 and not (always or has_more_to_prove):
             return Done(None, "verify makes the same comparisons")
         samples = [captured.samples[name].record.sha256 for name in sorted(names)]
         inputs = {"weights": spec.weights_digest, "graph": traced.files[spec.onnx].sha256, "samples": samples}
@@ -221,6 +223,7 @@ def _prove(
     from pipeline.verify.branches import verify_branches
     from pipeline.verify.divergence import locate_fault
     from pipeline.verify.proof import run_with_model_weights
+    from pipeline.verify.raised_biases import verify_with_raised_bias
     from pipeline.verify.replay import fault_in, gate_of, verify_component
     from pipeline.verify.selections import verify_selections
 
@@ -259,6 +262,9 @@ def _prove(
         raise VerificationError(f"{error.cause}\n  {place}", error.remedy) from error
     if layout.selections.lines or layout.selections.branches:
         verify_selections(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
+    elif summary.components[spec.name].blank_outputs:
+        blank = summary.components[spec.name].blank_outputs
+        verify_with_raised_bias(spec, traced.folder / spec.onnx, module, layout.slots, samples[0], blank, limits)
     if layout.branches:
         verify_branches(spec, traced.folder / spec.onnx, module, layout, with_errors(), limits)
 

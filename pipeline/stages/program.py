@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Exported = StoredProgram | NoProgram | None
 
 _SAMPLES_FILE = "program.whole.samples.safetensors"
+_RAISED_FILE = "program.raised.samples.safetensors"
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,21 @@ def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata
     proof = ProgramProof(whole, traced, specs, metadata.updated(program=traced.program.to_json()), folder)
     proof.prove()
     rewritten = functools.partial(as_rewritten, subject, components, metadata.transforms)
-    proof.write_samples(
+    samples = proof.write_samples(
         folder / _SAMPLES_FILE,
         is_private=found.has_private_sample and whole.subject.sample is subject.sample,
         rewritten=rewritten if metadata.is_transformed else None,
     )
+    has_raised = proof.prove_on_raised(samples, folder / _RAISED_FILE)
     is_required = captured.model.source.config.has_steps
     labels = tuple(subject.labels) if is_required else ()
-    program = dataclasses.replace(traced.program, samples=_SAMPLES_FILE, is_required=is_required, labels=labels)
+    program = dataclasses.replace(
+        traced.program,
+        samples=_SAMPLES_FILE,
+        raised_samples=_RAISED_FILE if has_raised else None,
+        is_required=is_required,
+        labels=labels,
+    )
     return _Found(program.to_json())
 
 

@@ -142,12 +142,18 @@ def _verify(
     from pipeline.runtime.program import read_tensors
     from pipeline.verify.picture import picture_of
     from pipeline.verify.program import runner_of, verify_program
+    from pipeline.verify.raised import verify_stored
 
     program = stored.program
     specs = [candidate.graph.spec for candidate in candidates]
     tensors = read_tensors(program, spans_of(stored.data))
-    runner = runner_of(program, specs, in_turn(candidates, metadata), metadata, tensors)
+    runs = in_turn(candidates, metadata)
+    runner = runner_of(program, specs, runs, metadata, tensors)
     samples = samples_in(stored.data, program.samples)
     record = verify_program(program, specs, runner.run, samples, metadata.ranges_of(program.inputs), limits)
+    if program.raised_samples:
+        record |= verify_stored(
+            program, runs, metadata, tensors, samples_in(stored.data, program.raised_samples), limits
+        )
     picture = picture_of(program, runner.run, samples)
     return Comparison(candidates[0].level, {**record, "picture": picture} if picture else record)

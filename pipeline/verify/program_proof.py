@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,16 +43,21 @@ from pipeline.export.ranking.reruns import Search
 from pipeline.export.ranking.search import with_rankings
 from pipeline.export.synthetic import stored_recordings
 from pipeline.family.end_to_end import IMAGE
+from pipeline.measures.blank import blank_outputs
 from pipeline.runtime.program import read_tensors
 from pipeline.store.samples import Arrays, Sample, write_samples
 from pipeline.verify.gate import Gate, Measured, assert_precision_serves, make_gate
 from pipeline.verify.pixels import PixelProof
 from pipeline.verify.program import NAME, as_component, runner_of
 from pipeline.verify.program_ties import ProgramTies
+from pipeline.verify.raised import after_components, run_of, verify_raised
+from pipeline.verify.raised_proof import BlankCall, raised_sample
 from pipeline.verify.replay import Run, feed_of, gate_of, own_errors, with_true_rows
 from pipeline.verify.selections import Selecting, assert_results_fit, compare_selections
 from pipeline.wiring import structure
 from pipeline.wiring.encoders import unfused
+
+logger = logging.getLogger(__name__)
 
 _BRANCH_REMEDY = "Leave that size out of the range under `axes`, or write the branch with torch.where."
 
@@ -137,13 +143,16 @@ class ProgramProof:
 
     def write_samples(
         self, path: Path, *, is_private: bool, rewritten: Callable[[], contextlib.AbstractContextManager[object]] | None
-    ) -> None:
+    ) -> Sequence[Sample]:
         """Write the samples of a proven program, with PyTorch's own error in the components' precisions.
 
         Args:
             path: Of the file.
             is_private: Whether the model's sample may hold the user's data, so that made-up values are stored.
             rewritten: Where their graphs were: gives a context in which the components compute what those should.
+
+        Returns:
+            Those samples, with their whole outputs.
 
         Raises:
             EnginesmithError: There are no samples that a bundle may hold, or the program differs on those.
@@ -164,8 +173,39 @@ class ProgramProof:
                 refusal = error
                 continue
             write_samples(path, sample_budget.with_small_outputs(stored))
-            return
+            return stored
         raise refusal
+
+    def prove_on_raised(self, samples: Sequence[Sample], path: Path) -> bool:
+        """If the model finds nothing in some samples, compare the steps after it on values in which they do.
+
+        Args:
+            samples: Those that a bundle may hold.
+            path: Where to write the sample with those values.
+
+        Returns:
+            Whether it was written. It is not if it would take too much room.
+
+        Raises:
+            VerificationError: Those steps differ from the model's own.
+        """
+        program = self._traced.program
+        steps = after_components(program)
+        blank = set(blank_outputs([sample.outputs for sample in samples])) & {tensor.name for tensor in steps.outputs}
+        specs = [spec.in_fp32() for spec in self._components.values()]
+        if not blank or self._traced.draws or any(counts_of(spec.outputs) for spec in specs):
+            return False
+        model = ProgramTies(self._whole.subject, self._metadata, self._cases[0].inputs, specs, None)
+        run = run_of(steps, self._graphs, self._metadata, self._tensors)
+        raised = raised_sample(BlankCall(program, samples[0], blank, functools.partial(model.run, samples[0])), run)
+        if raised is None:
+            logger.warning("'%s' is the same for all samples, so %s is compared only on that answer", min(blank), NAME)
+            return False
+        verify_raised(steps, run, raised, self._metadata, self._metadata.verify)
+        if not sample_budget.inputs_fit([raised]):
+            return False
+        write_samples(path, sample_budget.with_small_outputs([raised]))
+        return True
 
     def _compare_selections(self) -> None:
         """A component may select rows on the same lines, so it is forced on both sides."""

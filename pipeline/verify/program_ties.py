@@ -59,6 +59,10 @@ class ProgramTies:
         ]
         return search(samples, reruns, "rounded" if program.rounds_activations else program.precision)
 
+    def run(self, sample: Sample, compute: Compute) -> Arrays:
+        """What the model's own code gives for a sample, where `compute` stands in for each component."""
+        return self._run(sample, compute, self._specs)
+
     def _run(self, sample: Sample, compute: Compute, specs: Collection[ComponentSpec]) -> Arrays:
         subject = self._subject
         tensors = {name: arrays.to_tensor(value) for name, value in sample.inputs.items()}

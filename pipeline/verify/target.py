@@ -16,17 +16,19 @@ from pipeline.contract.bundle import Contents
 from pipeline.contract.chain import CHAIN, Chain, chain_of
 from pipeline.contract.manifest import BuiltProgram
 from pipeline.contract.metadata import Metadata
-from pipeline.contract.program import NoProgram
+from pipeline.contract.program import NoProgram, Program
 from pipeline.contract.state import STREAM_FILE
 from pipeline.errors import InputError, VerificationError, listing
 from pipeline.runtime.bundle import load_contents
 from pipeline.runtime.component import LoadedComponent, load_chain
+from pipeline.runtime.program import read_tensors
 from pipeline.runtime.values import RefusedValues
 from pipeline.store.samples import Sample, read_samples
 from pipeline.store.streams import read_stream
 from pipeline.verify.chain import Link, compare_chain
 from pipeline.verify.program import verify_program
-from pipeline.verify.replay import Run, gate_of, verify_component
+from pipeline.verify.raised import after_components, verify_stored
+from pipeline.verify.replay import Run, gate_of, verify_component, with_true_rows
 from pipeline.verify.stream import verify_stream
 
 
@@ -107,7 +109,27 @@ def replay_program(contents: Contents, options: LoadOptions) -> dict[str, Any] |
                 chosen = _chosen_limits(manifest.stream, contents.metadata)
                 specs = contents.components.values()
                 comparison["stream"] = verify_stream(program, specs, bundle.session(), stream, chosen)
+        if program.raised_samples:
+            comparison |= _replay_raised(contents, program, way)
     return comparison
+
+
+def _replay_raised(contents: Contents, program: Program, options: LoadOptions) -> dict[str, object]:
+    """The graphs after the components are loaded by themselves, since no component gives these values."""
+    assert contents.manifest is not None
+    backend = backend_of(contents.manifest.target)
+    options = dataclasses.replace(options, cuda_graphs=False, must_capture=False)
+    samples = read_samples(contents.spans[str(program.raised_samples)])
+    built = contents.manifest.program
+    assert isinstance(built, BuiltProgram)
+    chosen = _chosen_limits((built.comparison or {}).get("raised"), contents.metadata)
+    with contextlib.ExitStack() as stack:
+        runs = {}
+        for name, spec in after_components(program).graphs.items():
+            engine = backend.load(spec, backend.file_name(spec), contents.spans, options)
+            stack.callback(engine.close)
+            runs[name] = with_true_rows(spec, engine.run)
+        return verify_stored(program, runs, contents.metadata, read_tensors(program, contents.spans), samples, chosen)
 
 
 def _ways_to_run(backend: Backend, options: LoadOptions) -> list[LoadOptions]:

@@ -67,11 +67,11 @@ class Nudging(torch_private.DispatchMode):
 
     def __enter__(self) -> Nudging:
         self._token = _running.set(self)
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def __exit__(self, *raised: object) -> None:
-        super().__exit__(*raised)  # type: ignore[no-untyped-call]
+        super().__exit__(*raised)
         _running.reset(self._token)
 
     def __torch_dispatch__(

@@ -29,10 +29,10 @@ class Reruns:
 Search = Callable[[Sequence[Sample], Sequence[Reruns], str], Sequence[Sample]]
 
 
-def attempt(run: Run, mode: contextlib.AbstractContextManager[object]) -> Arrays:
+def attempt(run: Run, mode: contextlib.AbstractContextManager[object] | None = None) -> Arrays:
     """The outputs of a run under a mode, or none if it fails. Such a run allows a result nothing more."""
     try:
-        with mode:
+        with mode or contextlib.nullcontext():
             return run()
     except _REFUSALS:
         return {}
