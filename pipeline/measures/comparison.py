@@ -15,6 +15,7 @@ from pipeline.measures.detections import DetectionMeasure
 from pipeline.measures.figures import Figure, Measure, main_budget
 from pipeline.measures.masks import MaskMeasure, is_mask
 from pipeline.measures.objects import NAMES, has_lost_numbers, holds_detections
+from pipeline.measures.ranked import RankedMeasure, RankedOutputs
 from pipeline.measures.readings import Reading
 from pipeline.measures.true_labels import OnTrueLabels, TrueLabels
 from pipeline.measures.undeclared import Undeclared
@@ -39,6 +40,7 @@ class Comparison:
         readings: By output, how it is read, where that is known.
         dimensions: For a policy's actions, by output, the label of each index of the last axis.
         labels: The names of a detector's or a segmenter's classes.
+        ranked: The other outputs that are ranked lists.
     """
 
     def __init__(
@@ -46,12 +48,14 @@ class Comparison:
         readings: Mapping[str, Reading] | None = None,
         dimensions: Mapping[str, Sequence[str]] | None = None,
         labels: Sequence[str] = (),
+        ranked: Sequence[RankedOutputs] = (),
     ) -> None:
         self._readings = readings or {}
         self._dimensions = dimensions or {}
         self._labels = labels
         self._measures: dict[str, list[Measure]] = {}
         self._detections: DetectionMeasure | None = None
+        self._ranked = [RankedMeasure(outputs) for outputs in ranked]
         self._masks: dict[str, MaskMeasure] = {}
         #: By output, what made an example incomparable.
         self._faults: dict[str, str] = {}
@@ -65,6 +69,8 @@ class Comparison:
         """Count one example. Floats are of a type that NumPy has."""
         if holds_detections(expected) and expected["scores"].ndim == 1:
             expected, actual = self._add_detections(expected, actual, truth)
+        for ranked in self._ranked:
+            expected, actual = ranked.add(expected, actual)
         for name, before in expected.items():
             fault = fault_of(before, actual.get(name))
             if fault:
@@ -88,6 +94,8 @@ class Comparison:
             if not found:
                 return figures  # With nothing found, no other output speaks for the model.
             figures += found
+        for ranked in self._ranked:
+            figures += ranked.figures(budget)
         for measures in self._measures.values():
             for measure in measures:
                 figures += measure.figures(budget)
@@ -122,7 +130,8 @@ class Comparison:
         if self._faults:
             return math.inf
         others = [measure for measures in self._measures.values() for measure in measures]
-        return sum(measure.cost() for measure in self._of_photos) + sum(measure.cost() for measure in others)
+        costs = [measure.cost() for measure in self._of_photos] + [measure.cost() for measure in self._ranked]
+        return sum(costs) + sum(measure.cost() for measure in others)
 
     @property
     def _of_photos(self) -> list[DetectionMeasure | MaskMeasure]:

@@ -42,7 +42,8 @@ class DetectionMeasure:
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = labels
-        self._photos: list[tuple[Detections, Detections]] = []
+        self._as_given: list[tuple[Detections, Detections]] = []
+        self._has_logits = False
         self._truths: list[TrueLabels] = []
 
     def add(
@@ -51,7 +52,8 @@ class DetectionMeasure:
         """Count a photo, and return the rows of the two sides that show the same objects."""
         before = Detections.from_outputs(expected)[:_MOST_DETECTIONS]
         after = Detections.from_outputs(actual)[:_MOST_DETECTIONS]
-        self._photos.append((before, after))
+        self._as_given.append((before, after))
+        self._has_logits |= bool((before.scores < 0).any())
         if truth:
             self._truths.append(truth)
         is_paired, twins = _twins(before, after)
@@ -110,6 +112,13 @@ class DetectionMeasure:
             weight += float(before.scores.sum())
         return total / weight if weight else 0.0
 
+    @property
+    def _photos(self) -> list[tuple[Detections, Detections]]:
+        """Both sides of each. Where the reference has a negative score, all are logits, and become probabilities."""
+        if not self._has_logits:
+            return self._as_given
+        return [(_after_sigmoid(before), _after_sigmoid(after)) for before, after in self._as_given]
+
     def _score_levels(self) -> tuple[float, float]:
         """The least score of a find, and that of a clear one."""
         scores = np.concatenate([before.scores for before, _ in self._photos])
@@ -140,6 +149,10 @@ class DetectionMeasure:
             actual, found_before = _decisions(after, before, classes, least_score)
             tally.add(_joined(expected, found_before), _joined(found_again, actual), len(classes) + 1)
         return classes, tally
+
+
+def _after_sigmoid(found: Detections) -> Detections:
+    return dataclasses.replace(found, scores=(1 + np.tanh(found.scores / 2)) / 2)
 
 
 def _as_targets(found: Detections, clear_score: float) -> Targets:

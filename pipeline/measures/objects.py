@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.backends.arrays import Array
+from pipeline.measures.rows import PADDING_VALUES
 
 #: The outputs that make a model a detector.
 NAMES = ("boxes", "scores", "labels")
 COUNT = "count"
+_MASKED = -1e4
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,10 @@ class Detections:
 
     @classmethod
     def from_outputs(cls, outputs: Mapping[str, Array]) -> Detections:
-        """From an item of `by_photo`. A row with no positive score is padding."""
+        """From an item of `by_photo`, without its padding."""
         scores = outputs["scores"].astype(np.float64)
         order = np.argsort(-scores, kind="stable")
-        rows = order[scores[order] > 0]
+        rows = order[_is_row(scores[order])]
         corners = outputs["boxes"][rows].astype(np.float64).reshape(-1, 2, 2)
         return cls(np.sort(corners, 1).reshape(-1, 4), scores[rows], outputs["labels"][rows].astype(np.int64), rows)
 
@@ -67,7 +69,7 @@ def holds_detections(outputs: Mapping[str, Array]) -> bool:
 
 def has_lost_numbers(outputs: Mapping[str, Array]) -> bool:
     """Whether a row that is no padding has NaN or an infinity."""
-    is_row = ~(outputs["scores"] <= 0)
+    is_row = _is_row(outputs["scores"])
     return not all(np.isfinite(outputs[name][is_row]).all() for name in NAMES)
 
 
@@ -83,6 +85,11 @@ def overlaps(boxes: Array, others: Array, is_crowd: Array | None = None) -> Arra
     # A box that was clipped to the photo's edge may have no area.
     is_equal = (boxes[:, None] == others[None]).all(-1)
     return np.where(is_equal, 1.0, shared / np.maximum(unions, 1e-30))
+
+
+def _is_row(scores: Array) -> Array:
+    """Padding has a score of 0 or -1, or a masked one. Any other may be a logit."""
+    return ~(np.isin(scores, PADDING_VALUES) | (scores <= _MASKED))
 
 
 def _areas(boxes: Array) -> Array:

@@ -20,18 +20,24 @@ from pipeline.data.batches import Batch, Data, assert_few_skipped, digest
 from pipeline.data.photos import photos_of
 from pipeline.errors import EnginesmithError, InputError
 from pipeline.export import precision, reference
+from pipeline.export.ranking.decisions import Watch
+from pipeline.export.ranking.layouts import layouts_of
 from pipeline.family.installed import find_wiring
 from pipeline.family.subject import Subject
 from pipeline.measures.comparison import Outputs
 from pipeline.measures.masks import mask_name
-from pipeline.measures.objects import by_photo
+from pipeline.measures.objects import by_photo, holds_detections
+from pipeline.measures.ranked import RankedOutputs
 from pipeline.pace import counted
 from pipeline.runtime.attach import Run, attached
 from pipeline.runtime.component import LoadedComponent
 from pipeline.wiring import structure
+from pipeline.wiring.encoders import unfused
 
 logger = logging.getLogger(__name__)
 
+#: So many batches are searched for a list with rows enough to show that it is ranked.
+_SEARCHED_BATCHES = 8
 _OUT_OF_RANGE = "their batch has a size outside the ranges under `axes`, or a value that the bundle refuses"
 
 
@@ -73,6 +79,22 @@ class EvaluatedModel:
             tensors, _ = structure.flatten_result(result)
             answers = {name: tensor for name, tensor in tensors.items() if not name.startswith(state)}
             yield from self._postprocessed(result, batch) or _rows(precision.stored(answers), batch)
+
+    def ranked_outputs(self, batches: Sequence[Batch]) -> list[RankedOutputs]:
+        """An example's outputs that a ranking or a threshold puts in order, unless they are detections."""
+        with unfused(self.subject.model), Watch() as watch:
+            first, *_ = self.outputs(batches[:1])
+        if not watch.has_ranking or holds_detections(first):
+            return []
+        examples = (
+            (batch, row, outputs)
+            for batch in batches[:_SEARCHED_BATCHES]
+            for row, outputs in enumerate(self.outputs([batch]))
+        )
+        batch, row, fullest = max(examples, key=lambda example: sum(map(np.count_nonzero, example[2].values())))
+        ranks = {name: value.ndim for name, value in fullest.items()}
+        found = layouts_of(fullest, lambda: list(self.outputs([batch]))[row])
+        return [RankedOutputs(layouts, ranks) for layouts in found]
 
     def _postprocessed(self, result: Any, batch: Batch) -> Sequence[Outputs] | None:
         """Each example's boxes or mask, if the steps after the model give those. Others are judged before them."""

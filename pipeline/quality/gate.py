@@ -35,9 +35,9 @@ def measure_quality(
         InputError: Too many examples are skipped.
         VerificationError: A figure is below its budget.
     """
-    evaluator = Evaluator(model.subject, settings, folder)
     data = model.fitting(data)
     batches = data.held_out
+    evaluator = Evaluator(model.subject, settings, folder, model.ranked_outputs(batches))
     _assert_no_overflow(model, batches)
     if not model.metadata.is_transformed:
         cases = [

@@ -18,6 +18,7 @@ from pipeline.family.subject import Subject
 from pipeline.loading import user_functions
 from pipeline.measures.comparison import Comparison, Outputs, deciding
 from pipeline.measures.figures import Figure, main_budget
+from pipeline.measures.ranked import RankedOutputs
 from pipeline.measures.true_labels import OnTrueLabels, TrueLabels
 from pipeline.measures.values import CLOSENESS_BUDGET, ChannelError
 from pipeline.quality.metric import MetricInputs
@@ -52,13 +53,23 @@ class Evaluator:
         subject: The model.
         settings: The budget and any metric.
         folder: Where outputs wait for a metric, in a file that has no name.
+        ranked: Those of its outputs that are ranked lists.
         is_search: Whether a metric's standard error is wanted, which takes several more calls.
     """
 
-    def __init__(self, subject: Subject, settings: QualityConfig, folder: Path, *, is_search: bool = False) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        settings: QualityConfig,
+        folder: Path,
+        ranked: Sequence[RankedOutputs] = (),
+        *,
+        is_search: bool = False,
+    ) -> None:
         self._subject = subject
         self._settings = settings
         self._folder = folder
+        self._ranked = ranked
         self._is_search = is_search
         self._metric = user_functions.resolve("quality.metric", settings.metric) if settings.metric else None
 
@@ -89,7 +100,7 @@ class Evaluator:
     def _compared(
         self, expected: Iterable[Outputs], actual: Iterable[Outputs], truths: Sequence[TrueLabels] = ()
     ) -> Comparison:
-        comparison = Comparison(self._subject.readings, self._subject.dimensions, self._subject.labels)
+        comparison = Comparison(self._subject.readings, self._subject.dimensions, self._subject.labels, self._ranked)
         for (before, after), truth in itertools.zip_longest(zip(expected, actual, strict=True), truths):
             comparison.add(before, after, truth)
         return comparison

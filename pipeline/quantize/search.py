@@ -49,8 +49,8 @@ def quantize(
         InputError: No layer can take the format, or too many examples are skipped.
         VerificationError: The budget is out of reach.
     """
-    evaluator = Evaluator(model.subject, settings, folder, is_search=True)
     calibrated = calibrate(model, graphs, data, choices)
+    evaluator = Evaluator(model.subject, settings, folder, model.ranked_outputs(calibrated.choosing), is_search=True)
     layers = calibrated.layers
     pins = {layer: pin for layer in layers if (pin := pinned(settings.keep, layer.component, layer.names))}
     start = {layer: layer.nearest(layer.asked) for layer in layers}

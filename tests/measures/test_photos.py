@@ -74,6 +74,19 @@ def test_ruined_detections_fail(ruin, words):
     assert any(words in subject for subject in failing)
 
 
+@pytest.mark.parametrize("shift", [0, 6])
+def test_scores_that_are_logits_count_below_zero_too(shift):
+    def with_logits(seed):
+        found = detections(seed)
+        return found | {"scores": np.append(0.2, 2 - 4 * found["scores"][1:])}
+
+    def change(found):
+        found["boxes"][1:] += shift
+        return found
+
+    assert (deciding(compared(with_logits, change).figures()).margin > 0) == (shift == 0)
+
+
 def test_an_output_with_a_row_for_each_detection_is_compared_object_by_object():
     def with_points(seed):
         found = detections(seed)
