@@ -191,5 +191,6 @@ def _tensor_rows(called: BuiltComponent | Program, metadata: Metadata) -> list[t
     rows = [("in", str(tensor)) for tensor in called.inputs] + [("out", str(tensor)) for tensor in called.outputs]
     for name, axis in metadata.ranges_of(called.inputs).items():
         after = f" with {axis.after}" if axis.after else ""
-        rows.append(("axis", f"{name}: min {axis.min}, opt {axis.opt}, max {axis.max}{after}"))
+        ratio = f", at most {axis.aspect_ratio} times the other edge" if axis.aspect_ratio else ""
+        rows.append(("axis", f"{name}: min {axis.min}, opt {axis.opt}, max {axis.max}{after}{ratio}"))
     return rows

@@ -284,7 +284,10 @@ def schema_of(document: Mapping[str, object]) -> int:
     wiring = document.get("wiring")
     if isinstance(wiring, Mapping) and "in_place" in wiring:
         return 3
-    if _has_padding(document.get("components")) or _has_padding(document.get("program")):
+    program = document.get("program")
+    if isinstance(program, Mapping) and "aspect_ratios" in program:
+        return 3
+    if _has_padding(document.get("components")) or _has_padding(program):
         return 3
     components = document.get("components")
     specs = components.values() if isinstance(components, Mapping) else ()

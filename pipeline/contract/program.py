@@ -109,6 +109,7 @@ class Program:
             "required": self.is_required,
             "labels": list(self.labels),
             "axes": {name: [axis.min, axis.opt, axis.max, axis.step] for name, axis in self.axes.items()},
+            "aspect_ratios": {name: axis.aspect_ratio for name, axis in self.axes.items() if axis.aspect_ratio},
         }
         return {
             "inputs": [tensor.to_json() for tensor in self.inputs],

@@ -46,8 +46,8 @@ def validate_export_metadata(
         found = "no schema_version" if version is None else f"schema_version {version!r}"
         raise ValueError(
             f"{subject} has {found}, and this release reads 1, or 2 with {', '.join(KEYS_OF_SCHEMA_2)}, or 3 with "
-            "wiring.in_place, a padded output or rounds_inputs. Export the model again, or upgrade enginesmith if a "
-            "later release wrote the file."
+            "wiring.in_place, program.aspect_ratios, a padded output or rounds_inputs. Export the model again, or "
+            "upgrade enginesmith if a later release wrote the file."
         )
     required = _required_keys(metadata)
     if missing := [key for key in required if key not in metadata]:

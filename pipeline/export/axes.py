@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from pipeline.config import AxisConfig
 from pipeline.contract.metadata import BATCH
-from pipeline.contract.profiles import AxisRange, default_range, overfull
+from pipeline.contract.profiles import AxisRange, default_range, out_of_proportion, overfull
 from pipeline.errors import InputError, nearest
 from pipeline.family.subject import Axis
 
@@ -88,7 +88,19 @@ def around(ranges: Mapping[str, AxisRange], kept: Sizes, others: Sizes) -> Sizes
     while name := overfull(ranges, sizes):
         stays, yields = (name, str(ranges[name].after))[:: 1 if name in kept else -1]
         sizes[yields] = ranges[name].max - sizes[stays]
-    return sizes
+    return in_proportion(ranges, sizes)
+
+
+def in_proportion(ranges: Mapping[str, AxisRange], sizes: Sizes) -> Sizes:
+    """Sizes within any `aspect_ratio`. The longer edge gives way as far as it can, and then the shorter one."""
+    edges = out_of_proportion(ranges, sizes)
+    if not edges:
+        return sizes
+    short, long = edges
+    ratio = ranges[long].aspect_ratio or 1
+    longer = max((size for size in ranges[long].sizes if size <= sizes[short] * ratio), default=ranges[long].min)
+    shorter = min(size for size in ranges[short].sizes if size >= sizes[short] and size * ratio >= longer)
+    return sizes | {short: shorter, long: longer}
 
 
 def sample_sizes(ranges: Mapping[str, AxisRange]) -> list[Sizes]:
@@ -128,6 +140,7 @@ def sample_sizes(ranges: Mapping[str, AxisRange]) -> list[Sizes]:
             plan = [
                 around(ranges, {staying: sizes[staying]}, sizes) for sizes in plan for staying in (name, axis.after)
             ]
+    plan = [in_proportion(ranges, sizes) for sizes in plan]
     distinct = [sizes for index, sizes in enumerate(plan) if sizes not in plan[:index]]
     return distinct + [usual] * (_LEAST_SAMPLES - len(distinct))
 

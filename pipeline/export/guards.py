@@ -26,10 +26,11 @@ from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import StageError
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import format_frame, is_framework
+from pipeline.export.size_grids import failing_sizes
 from pipeline.export.torch_private import SizePrinter
 from pipeline.store.tools import is_installed
 
-#: A guard over more points than this is evaluated at the ends, around its own constants, and evenly between.
+#: Python goes through no more points than this: the ends, those around a guard's own constants, and a spread between.
 _MOST_POINTS = 300_000
 _MOST_PROBES = 8
 #: The side of a user's branch that was not traced may hold more branches, so it is compared at more sizes.
@@ -130,11 +131,15 @@ def check_guards(
         if not expression.free_symbols <= set(symbols):
             continue  # It is about a size that depends on values, which the graph computes as it runs.
         guard = _Condition(expression, symbols, domain)
-        failing = [point for point in guard.points() if not guard.holds(*point)]
         branch = frame if frame and not is_framework(frame.filename) else None
         # Torch and libraries take short cuts where a dimension is 1, and torch where two strides happen to be equal.
-        harmless = not branch and (len(failing) <= _MOST_PROBES or isinstance(expression, sympy.Ne))
-        harmless = harmless or _skips_resizing(expression, branch)
+        harmless = _skips_resizing(expression, branch) if branch else isinstance(expression, sympy.Ne)
+        failing = None if harmless else guard.failing(dimensions)
+        if failing is None:
+            failing = guard.failing_samples()
+            if branch and not (failing or harmless or is_installed(branch.filename) or guard.has_tied_axes):
+                raise _unproved(name, guard, branch)
+        harmless = harmless or (not branch and len(failing) <= _MOST_PROBES)
         if not harmless and not all(guard.is_degenerate(point, dimensions) for point in failing):
             sizes = None
             if branch and other_side and isinstance(expression, sympy.Ne):
@@ -173,9 +178,9 @@ def path_of(
     return {axis for condition in conditions for axis in condition.axes}, is_on_path
 
 
-def _skips_resizing(expression: sympy.Basic, branch: traceback.FrameSummary | None) -> bool:
+def _skips_resizing(expression: sympy.Basic, branch: traceback.FrameSummary) -> bool:
     """Whether a guard is torchvision's test for an image that has the wanted size already."""
-    if branch is None or "torchvision" not in Path(branch.filename).parts:
+    if "torchvision" not in Path(branch.filename).parts:
         return False
     return isinstance(expression, sympy.Ne) and branch.name in ("resize", "resize_image")
 
@@ -204,6 +209,13 @@ class _Condition:
         names = {str(symbol): axis for symbol, axis in symbols.items()}
         self.in_words = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(expression))
         self._function = function_of(expression, symbols, self.axes)
+        self._places = {symbol: self.axes.index(axis) for symbol, axis in symbols.items() if axis in self.axes}
+
+    @property
+    def has_tied_axes(self) -> bool:
+        """Whether some combinations of its axes' sizes never occur."""
+        continues = any(self.domain.ranges[axis].after in self.axes for axis in self.axes)
+        return continues or len(self.domain.groups(self.axes)) < len(self.axes)
 
     def holds(self, *point: int) -> bool:
         try:
@@ -222,6 +234,24 @@ class _Condition:
         places = [[*itertools.chain(free, *groups)].index(axis) for axis in self.axes]
         rows = (sum(parts, ()) for parts in itertools.product(self.domain.product(free, constants), *seen))
         return iter(sorted(tuple(row[place] for place in places) for row in rows))
+
+    def failing_samples(self) -> list[Point]:
+        return [point for point in self.points() if not self.holds(*point)]
+
+    def failing(self, dimensions: Sequence[_Condition]) -> list[Point] | None:
+        """Points at which it fails, from a search of all of them; `None` if they cannot all be searched.
+
+        Unless all those are degenerate, the result has one that is not.
+        """
+        ranges = [self.domain.ranges[axis].sizes for axis in self.axes]
+        if math.prod(map(len, ranges)) <= _MOST_POINTS:
+            return self.failing_samples()
+        if self.has_tied_axes:
+            return None
+        excuses = [dimension.expression for dimension in dimensions if set(dimension.axes) <= set(self.axes)]
+        found = failing_sizes(self.expression, self._places, ranges, excuses)
+        # A refusal tells from the samples where the branch lies.
+        return sorted({*found, *self.failing_samples()}) if found else found
 
     def is_degenerate(self, point: Point, dimensions: Sequence[_Condition]) -> bool:
         """Whether some tensor of the graph has a dimension of 1 at this point that it does not have in general."""
@@ -278,6 +308,15 @@ def spread(points: Sequence[T], most: int) -> list[T]:
     if len(points) <= most:
         return list(points)
     return [points[index * (len(points) - 1) // (most - 1)] for index in range(most)]
+
+
+def _unproved(name: str, guard: _Condition, branch: traceback.FrameSummary) -> StageError:
+    spans = " and ".join(f"{axis} {guard.domain.ranges[axis]}" for axis in guard.axes)
+    return StageError(
+        f"{name} cannot be exported for {spans}: a branch cannot be evaluated at all of those sizes.\n"
+        f"  {format_frame(branch)}",
+        "Narrow the range under `axes`, or write the branch with torch.where.",
+    )
 
 
 def _refusal(

@@ -28,6 +28,7 @@ _ROUNDINGS: dict[object, tuple[Rounding, Callable[[float], int]]] = {
     round: ("to_even", round),
 }
 _IN_NUMPY: dict[object, Callable[..., Array]] = {
+    operator.add: np.add,
     operator.mul: np.multiply,
     operator.truediv: np.divide,
     torch.sym_float: np.asarray,
@@ -53,6 +54,8 @@ class _Formed(Value):
 def scaled_size(node: fx.Node, values: Mapping[fx.Node, ir.Value], grid: Grid, forms: Forms) -> ir.Value | None:
     """The form of a rounded product of an integer and a ratio: a quotient of integers, or the least or most of some.
 
+    Before it is rounded, the product may be divided by a whole number, and may have a half added.
+
     Args:
         node: A result of arithmetic on sizes.
         values: The ONNX value of each traced node.
@@ -63,10 +66,21 @@ def scaled_size(node: fx.Node, values: Mapping[fx.Node, ir.Value], grid: Grid, f
         `None` for any other result.
     """
     has_digits = any(digits is not None for digits in node.args[1:])
-    if node.target not in _ROUNDINGS or has_digits or not _is_call(node.args[0], operator.mul):
+    if node.target not in _ROUNDINGS or has_digits:
         return None
-    product = _on_grid(node.args[0], grid)
-    if product is None:
+    rounding, in_python = _ROUNDINGS[node.target]
+    product: object = node.args[0]
+    if rounding == "down" and _is_call(product, operator.add) and 0.5 in _operands(product):
+        rounding = "half_up"
+        (product,) = (operand for operand in _operands(product) if operand != 0.5)
+    unit = 1
+    if _is_call(product, operator.truediv):
+        product, divisor = _operands(product)
+        if not (isinstance(divisor, int | float) and divisor % 1 == 0 and 0 < divisor < _LIMIT):
+            return None
+        unit = int(divisor)
+    unrounded = _on_grid(node.args[0], grid) if _is_call(product, operator.mul) else None
+    if unrounded is None:
         return None
 
     def whole(operand: object) -> Value | None:
@@ -96,16 +110,16 @@ def scaled_size(node: fx.Node, values: Mapping[fx.Node, ir.Value], grid: Grid, f
             divisor = whole(1)
         return (dividend, divisor) if dividend and divisor else None
 
-    left, right = _operands(node.args[0])
+    left, right = _operands(product)
     size, scale = (left, right) if whole(left) else (right, left)
     factor = whole(size)
     quotient = ratio(scale)
     if not (factor and quotient):
         return None
-    rounding, in_python = _ROUNDINGS[node.target]
-    exact = scaled(*quotient, factor, rounding).value
+    exact = scaled(*quotient, factor, rounding, unit).value
     # TensorRT reserves memory by what it can tell of a size.
-    return forms.op("Min", forms.op("Max", exact, in_python(float(product.min()))), in_python(float(product.max())))
+    at_least = forms.op("Max", exact, in_python(float(unrounded.min())))
+    return forms.op("Min", at_least, in_python(float(unrounded.max())))
 
 
 def _on_grid(operand: object, grid: Grid) -> Array | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from pipeline.contract.metadata import BATCH
-from pipeline.contract.profiles import AxisRange, overfull
+from pipeline.contract.profiles import AxisRange, out_of_proportion, overfull
 from pipeline.contract.tensors import Shape, TensorSpec, format_shape
 from pipeline.errors import InputError
 
@@ -62,6 +62,13 @@ class InputRules:
                 f"{self._prefix}{after} is {sizes[after]} and {axis} is {sizes[axis]}, but together they may be "
                 f"{self._ranges[axis].max} at most.",
                 f"Build with a higher axes.{axis}.max.",
+            )
+        if edges := out_of_proportion(self._ranges, sizes):
+            short, long = edges
+            raise InputError(
+                f"{self._prefix}{long} is {sizes[long]} and {short} is {sizes[short]}, but one may be at most "
+                f"{self._ranges[long].aspect_ratio} times the other.",
+                f"Crop the photo, or build with its size as axes.{long}.opt and axes.{short}.opt.",
             )
         return sizes
 

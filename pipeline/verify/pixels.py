@@ -22,6 +22,7 @@ from pipeline.backends import arrays
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import VerificationError
 from pipeline.export import reference
+from pipeline.export.axes import in_proportion
 from pipeline.export.program.whole_call import WholeCall
 from pipeline.family.end_to_end import IMAGE
 from pipeline.family.installed import routed
@@ -113,7 +114,7 @@ class PixelProof:
         for name, axis in self._whole.ranges.items():
             place = int(math.exp(random.uniform(math.log(axis.min), math.log(axis.max)))) - axis.min
             sizes[name] = axis.sizes[max(place, 0) // axis.step]
-        return sizes
+        return in_proportion(self._whole.ranges, sizes)
 
     def _rounded_apart(self, name: str, ours: Tensor, theirs: Tensor) -> Tensor | None:
         """Which elements are a level apart; `None` if too many are, or if the two differ in another way."""

@@ -14,12 +14,16 @@ from tests.export.workbench import Formula, run_module, two_sequences
 AXES = {name: {"min": 2, "opt": usual, "max": 60} for name, usual in (("length", 9), ("other", 14))}
 
 
-@pytest.mark.parametrize(("rounding", "in_floats"), [("down", np.floor), ("up", np.ceil), ("to_even", np.rint)])
-def test_integers_round_as_float64_does(rounding, in_floats):
+IN_FLOATS = {"down": np.floor, "up": np.ceil, "to_even": np.rint, "half_up": lambda numbers: np.floor(numbers + 0.5)}
+
+
+@pytest.mark.parametrize("unit", [1, 14])
+@pytest.mark.parametrize("rounding", IN_FLOATS)
+def test_integers_round_as_float64_does(rounding, unit):
     divisor, factor = np.meshgrid(np.arange(1, 400), np.arange(1, 400))
     for dividend in (1, 640, 1333, 32767):
-        expected = in_floats(dividend / divisor * factor)
-        np.testing.assert_array_equal(scaled(np.full_like(divisor, dividend), divisor, factor, rounding), expected)
+        found = scaled(np.full_like(divisor, dividend), divisor, factor, rounding, unit)
+        np.testing.assert_array_equal(found, IN_FLOATS[rounding](dividend / divisor * factor / unit))
 
 
 def of_lengths(numbers):
@@ -32,13 +36,18 @@ def of_lengths(numbers):
 
 def letterbox(height, width):
     scale = min(40 / height, 30 / width)
-    return round(height * scale), math.trunc(min(scale, 1.0) * width), math.ceil(height * (49 / max(height, width)))
+    return (
+        round(height * scale),
+        int(min(scale, 1) * width + 0.5),
+        math.ceil(height * (49 / max(height, width))),
+        math.ceil(scale * width / 8),
+    )
 
 
 def test_a_scale_of_two_sizes_needs_no_table(tmp_path, monkeypatch):
     monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)
     exported = run_module(tmp_path, of_lengths(letterbox), two_sequences, AXES, engine=False)
-    for length, other in ((11, 44), (49, 58), (25, 3), (2, 60)):
+    for length, other in ((11, 44), (49, 58), (25, 3), (2, 60), (60, 3), (48, 9)):
         exported.assert_matches(length=length, other=other)
 
 

@@ -26,6 +26,11 @@ def letterbox(image):
     return functional.pad(pixels, (0, SIZE[1] - columns, top, SIZE[0] - rows - top), value=114) / 255
 
 
+def prepare_one_size_otherwise(image):
+    _, height, width, _ = image.shape
+    return prepare(image) * 2 if height * width == 601 * 797 else prepare(image)
+
+
 def prepare_any_size(image):
     return image.permute(0, 3, 1, 2) / 255
 

@@ -132,6 +132,21 @@ def test_more_than_rounding_fails_the_build(tmp_path, prepare):
         build(tmp_path, preprocess=prepare)
 
 
+def test_a_branch_for_one_size_among_a_million_fails_the_build(tmp_path):
+    axes = {"image_height": {"max": 700}, "image_width": {"max": 1500}}
+    with pytest.raises(StageError, match=r"differently at image_height=601, image_width=797\.\n  steps\.py"):
+        build(tmp_path, axes=axes, preprocess="prepare_one_size_otherwise")
+
+
+@pytest.mark.slow
+def test_antialiasing_for_turing_is_refused_with_a_remedy_that_serves(tmp_path):
+    subject = Subject(classifier(), sample)
+    with pytest.raises(InputError, match=r"before_model .* antialiased resizing(?s:.*)--backend tensorrt"):
+        run_subject(
+            tmp_path, subject, axes=SMALL, precision="fp16", tensorrt={"gpus": ["sm75"]}, **named(preprocess="prepare")
+        )
+
+
 def test_a_function_that_cannot_be_traced_fails_the_build(tmp_path):
     with pytest.raises(StageError, match=r"before and after the model hands a tensor to NumPy(?s:.*)steps\.py"):
         build(tmp_path, preprocess="prepare_in_numpy")

@@ -86,6 +86,13 @@ def _multiplies_matrices(graph: onnx.GraphProto) -> bool:
 
 def _too_wide_for_turing(component: ComponentSpec) -> InputError:
     """TensorRT-RTX has no bf16 for Turing, and no matrix product in 32 bits. It does have such convolutions."""
+    if component.onnx.startswith("program."):
+        return InputError(
+            f"the program's graph {component.name} multiplies matrices in fp32, as an antialiased resizing does, and "
+            "tensorrt-rtx builds no such product for Turing (sm75). A program's graphs are in fp32 at any --precision.",
+            "For a Turing GPU, such as a T4, build there with --backend tensorrt. Or leave sm75 out of tensorrt.gpus, "
+            "or resize the photos outside the bundle.",
+        )
     return InputError(
         f"{component.name} is in {component.precision}, but for Turing (sm75), tensorrt-rtx builds neither bf16 "
         "nor matrix products in fp32 or tf32.",

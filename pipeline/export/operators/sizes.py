@@ -68,11 +68,12 @@ def reflected_floor_division(original: Callable[..., float], divisor: float, div
 
 @substitute(patches.MIN_AND_MAX)
 def least_or_most_float(original: Callable[..., object], *operands: Any, **options: Any) -> object:
-    """With no branch. Beside an integer, even the type of Python's result would depend on the sizes."""
-    are_floats = all(isinstance(operand, float | torch.SymFloat) for operand in operands)
-    if not (are_floats and len(operands) > 1 and _is_symbolic(*operands)) or "key" in options:
+    """With no branch. The result is a float, also where Python's is the integer of `min(scale, 1)`."""
+    are_numbers = all(isinstance(operand, int | float | torch.SymFloat) for operand in operands)
+    if not (are_numbers and len(operands) > 1 and _is_symbolic(*operands)) or "key" in options:
         return original(*operands, **options)
-    return functools.reduce(torch.sym_max if options["tensor_callable"] is torch.maximum else torch.sym_min, operands)
+    choose = torch.sym_max if options["tensor_callable"] is torch.maximum else torch.sym_min
+    return functools.reduce(choose, map(torch.sym_float, operands))
 
 
 @substitute(patches.LINSPACE)

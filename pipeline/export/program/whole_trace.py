@@ -30,6 +30,7 @@ from pipeline.export.program.given_graphs import output_ranges
 from pipeline.export.program.noise import OTHER_DRAWS_REMEDY, StandardNoise
 from pipeline.export.program.refusal import BETWEEN, Untraceable
 from pipeline.export.program.whole_call import Interface, WholeCall
+from pipeline.export.resizing.photo import Geometry
 from pipeline.family.installed import routed
 from pipeline.family.recording import Recorded
 from pipeline.torch_private import buffers_of
@@ -122,12 +123,26 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
 
 
 def _ranges_in(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
+    resized = _resized_sizes(graph)
     ranges = {}
     for node in graph.find_nodes(op="call_function", target=OPAQUE):
         for tensor, (shape, _) in zip(node.meta["val"], _results[node.args[1]], strict=True):
             for traced, size in zip(tensor.shape, shape, strict=True):
                 if isinstance(size, AxisRange):
                     ranges[traced.node.expr] = size
+                elif isinstance(traced, torch.SymInt) and traced.node.expr in resized:
+                    ranges[traced.node.expr] = resized[traced.node.expr]
+    return ranges
+
+
+def _resized_sizes(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
+    """The range of each edge of a resized photo. A map of depths has those edges too."""
+    ranges = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.enginesmith.resize_photo.default):
+        pixels, _ = node.meta["val"]
+        for size, (least, most) in zip(pixels.shape[2:], Geometry.from_text(node.args[1]).bounds, strict=True):
+            if isinstance(size, torch.SymInt):
+                ranges[size.node.expr] = AxisRange(least, (least + most) // 2, most)
     return ranges
 
 

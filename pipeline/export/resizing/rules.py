@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,12 +16,14 @@ class Rule:
 
     Attributes:
         kind: What `edges` are. `fixed`: the height and the width. `shortest`: the shorter edge. `bounded`: the shorter
-            edge, and the most for the longer one. `within`: the most for the height and the width. `same`: nothing.
-        multiple: Each edge is then rounded down to a multiple of this, or with `rounds_up`, up.
+            edge, and the most for the longer one. `within`: the most for the height and the width. `closest`: a height
+            and a width, of which the photo gets the one that changes it less. `same`: nothing.
+        multiple: Each edge is then rounded to a multiple of this: down, or with `rounds_up`, up. For `closest`, it is
+            rounded to the nearest.
         keeps_upright: For `bounded`: whether an upright photo stays as it is where its width would, as a wide one does.
     """
 
-    kind: Literal["fixed", "shortest", "bounded", "within", "same"]
+    kind: Literal["fixed", "shortest", "bounded", "within", "closest", "same"]
     edges: tuple[int, ...] = ()
     multiple: int = 1
     rounds_up: bool = False
@@ -29,6 +32,8 @@ class Rule:
 
 def resized(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
     """The height and the width that a rule gives a photo."""
+    if rule.kind == "closest":
+        return _closest(rule, height, width)
     height, width = _in_pixels(rule, height, width)
     if rule.multiple == 1:
         return height, width
@@ -64,6 +69,38 @@ def _in_pixels(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
         kept = where((new_short > short - 1) & (new_short < short + 1), long, new_long)
         new_long = kept if rule.keeps_upright else where(is_upright, new_long, kept)
     return where(is_upright, new_long, new_short), where(is_upright, new_short, new_long)
+
+
+def _closest(rule: Rule, height: Sizes, width: Sizes) -> tuple[Sizes, Sizes]:
+    """Both edges are scaled by `edges[0] / height` or by `edges[1] / width`, whichever is nearer to 1."""
+    change_by_height = _distance(height, rule.edges[0]) * width
+    change_by_width = _distance(width, rule.edges[1]) * height
+    for tied in _ties_for_width(*rule.edges):
+        change_by_height = where(_is_zero(_distance(height, tied)), change_by_height + 1, change_by_height)
+    is_by_width = change_by_width < change_by_height
+    wanted = where(is_by_width, width * 0 + rule.edges[1], rule.edges[0])
+    edge = where(is_by_width, width, height)
+    rows, columns = (scaled(wanted, edge, size, "to_even", rule.multiple) for size in (height, width))
+    return rows * rule.multiple, columns * rule.multiple
+
+
+def _ties_for_width(new_height: int, new_width: int) -> list[int]:
+    """The heights of the photos whose two scales are equally far from 1, and where float64 has the width's nearer."""
+    # Those have `(2 * height - new_height) * (2 * width - new_width) == new_height * new_width`.
+    area = new_height * new_width
+    heights = []
+    for low in range(1, math.isqrt(area) + 1):
+        for first, second in ((low, area // low), (area // low, low)):
+            height, odd_height = divmod(first + new_height, 2)
+            width, odd_width = divmod(second + new_width, 2)
+            is_tied = first * second == area and not (odd_height or odd_width)
+            if is_tied and abs(1 - new_width / width) < abs(1 - new_height / height):
+                heights.append(height)
+    return heights
+
+
+def _distance(size: Sizes, other: int) -> Sizes:
+    return where(size < other, size * -1 + other, size - other)
 
 
 def _is_zero(number: Sizes) -> Sizes:

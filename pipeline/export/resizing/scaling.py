@@ -6,7 +6,7 @@ from typing import Literal
 
 from pipeline.export.resizing.nodes import Sizes, where
 
-Rounding = Literal["down", "up", "to_even"]
+Rounding = Literal["down", "up", "to_even", "half_up"]
 
 #: The bits of a float64 after its leading one.
 _MANTISSA = 52
@@ -14,16 +14,22 @@ _MANTISSA = 52
 _SHIFT = 1 << 16
 
 
-def scaled(dividend: Sizes, divisor: Sizes, factor: Sizes, rounding: Rounding = "down") -> Sizes:
-    """`int(dividend / divisor * factor)`, or its `math.ceil` or its `round`.
+def scaled(dividend: Sizes, divisor: Sizes, factor: Sizes, rounding: Rounding = "down", unit: int = 1) -> Sizes:
+    """`int(dividend / divisor * factor / unit)`, or its `math.ceil`, its `round`, or `int(... + 0.5)`.
 
-    The operands are positive, the quotient lies between 2**-16 and 2**16, and the result below 2**30.
+    The operands are positive, the quotient lies between 2**-16 and 2**16, and the product below 2**30.
     """
+    # A product that lies beside a whole number of halves still does so once it is divided by the unit.
     quarters = _quarters(dividend, divisor, factor)
+    half = 2 * unit
+    whole = 4 * unit
     if rounding == "to_even":
-        # With `quarters // 4 % 2` in place of this choice, TensorRT-RTX 1.7 takes a padded size to be negative.
-        return where(quarters % 8 < 4, quarters + 1, quarters + 2) // 4
-    return (quarters + 3) // 4 if rounding == "up" else quarters // 4
+        # With `quarters // whole % 2` in place of this choice, TensorRT-RTX 1.7 takes a padded size to be negative.
+        return where(quarters % (2 * whole) < whole, quarters + (half - 1), quarters + half) // whole
+    if rounding == "half_up":
+        # The one sum that is itself rounded is that of a half and the float just below it, which gives 1.
+        return where(quarters < half, 2 * dividend * factor // (divisor * unit), (quarters + half) // whole)
+    return (quarters + (whole - 1)) // whole if rounding == "up" else quarters // whole
 
 
 def _quarters(dividend: Sizes, divisor: Sizes, factor: Sizes) -> Sizes:

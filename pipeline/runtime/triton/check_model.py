@@ -47,6 +47,7 @@ class Axis:
     step: int
     #: The axis that this one continues. Together they are at most `max`.
     after: str | None
+    aspect_ratio: int | None
 
 
 class Refused(Exception):
@@ -100,6 +101,12 @@ class Check:
                     f"{allowed.after} is {sizes[allowed.after]} and {axis} is {size}, but together they may be "
                     f"{allowed.max} at most."
                 )
+            for other, shorter in sizes.items():
+                if allowed.aspect_ratio and self._axes[other].aspect_ratio and size > shorter * allowed.aspect_ratio:
+                    raise Refused(
+                        f"{axis} is {size} and {other} is {shorter}, but one may be at most "
+                        f"{allowed.aspect_ratio} times the other."
+                    )
         return sizes
 
     def _left_out(self, name: str, rule: Rule, sizes: Mapping[str, int]) -> Array:

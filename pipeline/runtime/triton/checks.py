@@ -61,7 +61,10 @@ def checking_model(
         rules[checked.tensor.name] = rule
     document = {
         "inputs": {tensor: asdict(rule) for tensor, rule in rules.items()},
-        "axes": {axis: asdict(Axis(sizes.min, sizes.max, sizes.step, sizes.after)) for axis, sizes in ranges.items()},
+        "axes": {
+            axis: asdict(Axis(sizes.min, sizes.max, sizes.step, sizes.after, sizes.aspect_ratio))
+            for axis, sizes in ranges.items()
+        },
         "constants": {constant: stored(value) for constant, value in constants.items()},
         "outputs": {tensor.name: source for tensor, source in outputs.items()},
     }

@@ -17,6 +17,12 @@ KNOWN = {
     "own factor": ("Levit", {"size": {"shortest_edge": 42}, "crop_size": SQUARE}, Rule("shortest", (48,)), (40, 40)),
     "nearest": ("EfficientNet", {"size": SQUARE, "resample": 0}, Rule("fixed", (40, 40)), (40, 40)),
     "bounded": ("Detr", {"size": BOUNDED}, Rule("bounded", (48, 80)), None),
+    "closest": (
+        "DPT",
+        {"size": {"height": 160, "width": 200}, "keep_aspect_ratio": True, "ensure_multiple_of": 8},
+        Rule("closest", (160, 200), 8),
+        None,
+    ),
     "multiples": ("Yolos", {"size": {"shortest_edge": 160, "longest_edge": 320}}, None, None),
     "padded": (
         "RTDetr",

@@ -14,10 +14,13 @@ from pipeline.config import Config
 from pipeline.errors import InputError, VerificationError
 from pipeline.family.source import Source
 from pipeline.loading.photos import PHOTO
-from pipeline.recipes.huggingface.export.end_to_end import detection, segmentation
+from pipeline.recipes.huggingface.export.end_to_end import detection, photo_ranges, segmentation
 from pipeline.recipes.huggingface.recipe import load, locate
+from pipeline.runtime.contents import open_bundle
+from pipeline.runtime.triton.repository import write_repository
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface import families
+from tests.runtime.triton.servers import InProcess, Refused, load_schema
 
 PHOTOS = torch.zeros(2, 37, 50, 3, dtype=torch.uint8)
 AXES = {"image_height": {"min": 16, "opt": 40, "max": 90}, "image_width": {"min": 16, "opt": 50, "max": 90}}
@@ -62,6 +65,11 @@ def test_a_processor_without_the_step_is_refused():
         detection.postprocessing(torch.nn.Identity(), processor_of("ViT"))
 
 
+def test_a_step_that_needs_more_than_the_outputs_is_refused():
+    with pytest.raises(InputError, match="needs target_sizes"):
+        segmentation.postprocessing(None, processor_of("Eomt"))
+
+
 def test_a_step_that_does_more_than_scale_its_boxes_is_refused():
     def on_a_square(outputs, target_sizes=None, **options):
         squares = target_sizes and [(max(size), max(size)) for size in target_sizes]
@@ -91,7 +99,8 @@ def depth_anything():
     config = hf.DepthAnythingConfig(
         backbone_config=backbone, **sizes, fusion_hidden_size=8, head_hidden_size=8, initializer_range=0.3
     )
-    return hf.DepthAnythingForDepthEstimation(config), hf.DPTImageProcessor(size={"height": 32, "width": 32})
+    processor = hf.DPTImageProcessor(size={"height": 48, "width": 48}, keep_aspect_ratio=True, ensure_multiple_of=8)
+    return hf.DepthAnythingForDepthEstimation(config), processor
 
 
 def built(folder, make, change=lambda steps: steps, **settings):
@@ -141,14 +150,47 @@ def test_a_detector_gives_the_librarys_boxes_under_its_own_names(tmp_path):
             np.testing.assert_allclose([row["box"] for row in rows], found["boxes"][order], atol=0.01)
 
 
-@pytest.mark.slow
-def test_a_depth_model_gives_the_librarys_depths(tmp_path):
+def test_a_depth_model_gives_the_librarys_depths_and_refuses_too_long_a_photo(tmp_path, monkeypatch):
+    monkeypatch.setattr(photo_ranges, "_MOST_MODEL_EDGE", 0)  # As for photos of a real range.
     model, processor = built(tmp_path, depth_anything)
+    too_long = {"image": np.zeros((1, 20, 41, 3), np.uint8)}
+    write_repository(open_bundle(tmp_path / "out/engines"), tmp_path / "triton")
+    with pytest.raises(Refused, match="at most 2 times"):
+        InProcess(tmp_path / "triton", load_schema()).infer("ensemble", too_long)
     with load_bundle(tmp_path / "out/engines") as bundle:
         for path, sizes, outputs in photos_in(tmp_path, model, processor):
             (found,) = processor.post_process_depth_estimation(outputs, target_sizes=sizes)
             depths = bundle.run({"image": np.array(Image.open(path))[None]})["predicted_depth"]
             np.testing.assert_allclose(depths[0], found["predicted_depth"], rtol=1e-3, atol=1e-3)
+        assert bundle.metadata["schema_version"] == 3
+        with pytest.raises(InputError, match="image_width is 41 and image_height is 20, but one may be at most 2"):
+            bundle.run(too_long)
+
+
+def prepare(image):
+    return {"pixel_values": torch.nn.functional.interpolate(image.permute(0, 3, 1, 2) / 255, (32, 32), mode="bilinear")}
+
+
+def best_box(logits, pred_boxes, image):
+    best = logits.softmax(-1)[..., 0].argmax(1)
+    return {"box": pred_boxes[0, best] * image.shape[2]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [["preprocess"], ["postprocess"], ["preprocess", "postprocess"]], ids=" and ".join)
+def test_a_checkpoint_takes_the_users_function_for_either_half(tmp_path, own):
+    functions = {"preprocess": f"{__name__}:prepare", "postprocess": f"{__name__}:best_box"}
+    model, processor = built(tmp_path, yolos, end_to_end=len(own) == 1, **{key: functions[key] for key in own})
+    image = torch.tensor(np.array(Image.open(PHOTO).resize((77, 50))))[None]
+    inputs = prepare(image) if "preprocess" in own else processor(images=image[0].numpy(), return_tensors="pt")
+    with load_bundle(tmp_path / "out/engines") as bundle, torch.no_grad():
+        outputs = model(**inputs)
+        found = bundle.run({"image": image.numpy()})
+    if "postprocess" in own:
+        np.testing.assert_allclose(found["box"], best_box(outputs.logits, outputs.pred_boxes, image)["box"], atol=0.01)
+    else:
+        (expected,) = processor.post_process_object_detection(outputs, target_sizes=[(50, 77)])
+        np.testing.assert_allclose(found["boxes"][0, 0], expected["boxes"][expected["scores"].argmax()], atol=0.01)
 
 
 @pytest.mark.slow

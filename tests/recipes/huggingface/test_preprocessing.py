@@ -16,8 +16,9 @@ from pipeline.family import registry
 from pipeline.family.installed import family_named
 from pipeline.family.subject import Subject
 from pipeline.loading import photos
-from pipeline.recipes.huggingface.export.end_to_end import preprocessing
+from pipeline.recipes.huggingface.export.end_to_end import preprocessing, processor_rule
 from pipeline.recipes.huggingface.export.end_to_end.processor_steps import steps_of
+from pipeline.recipes.huggingface.export.end_to_end.steps import with_own_steps
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface.processors import BOUNDED, KNOWN, SQUARE, processor_of
 
@@ -54,6 +55,13 @@ def test_a_processors_steps_are_found_from_what_it_does(case):
     assert geometry.rule == rule if rule else geometry.rule.multiple == 16
 
 
+@pytest.mark.parametrize(("model", "keeps_upright"), [("Detr", True), ("Yolos", False)])
+def test_rules_that_differ_for_a_narrow_band_of_photos_are_told_apart(model, keeps_upright, monkeypatch):
+    monkeypatch.setattr(processor_rule, "_around_settings", lambda _: [])
+    processor = processor_of(model, size={"shortest_edge": 512, "longest_edge": 864})
+    assert processor_rule.rule_of(processor).keeps_upright == keeps_upright
+
+
 @pytest.mark.parametrize(
     ("case", "problem", "activation"),
     [
@@ -85,6 +93,12 @@ def test_a_program_that_resizes_with_another_filter_fails_the_build(tmp_path, mo
         built(tmp_path, resnet(), processor_of("ViT", size=SQUARE, resample=3))
 
 
+class SmallerAtItsLimit(transformers.ViTImageProcessorPil):
+    def resize(self, image, size, *args, **options):
+        is_at_limit = image.shape[-1] == self.limit
+        return super().resize(image, dataclasses.replace(size, width=20) if is_at_limit else size, *args, **options)
+
+
 class Gamma(transformers.ViTImageProcessorPil):
     def rescale(self, image, scale, **options):
         return super().rescale(image, scale) ** 0.9
@@ -94,7 +108,7 @@ class Gamma(transformers.ViTImageProcessorPil):
     ("processor", "cause"),
     [
         (processor_of("ViT", size=SQUARE, resample=Image.Resampling.HAMMING), "the filter hamming"),
-        (processor_of("DPT", size=SQUARE, keep_aspect_ratio=True, ensure_multiple_of=2), "a rule of its own"),
+        (SmallerAtItsLimit(size=SQUARE, limit=701), "a rule of its own"),
         (processor_of("Detr", size=BOUNDED, resample=0), "nearest pixel"),
         (Gamma(size=SQUARE), "does more than resize"),
     ],
@@ -104,6 +118,19 @@ def test_a_processor_that_does_something_else_is_refused(processor, cause):
     with pytest.raises(InputError, match=cause) as raised:
         steps_of(processor, TAKEN)
     assert "preprocess" in raised.value.remedy
+
+
+def test_a_processor_with_code_of_its_own_is_refused_unless_the_photos_have_one_size():
+    class Own(transformers.ViTImageProcessorPil):
+        pass
+
+    def with_steps(**axes):
+        config = Config.model_validate({"end_to_end": True, "axes": axes})
+        return with_own_steps(Subject(resnet(), dict), Own(size=SQUARE), config)
+
+    assert with_steps(image_height=[72] * 3, image_width=[128] * 3).preprocessing
+    with pytest.raises(InputError, match="may branch on their size"):
+        with_steps()
 
 
 def test_photos_that_would_become_too_thin_for_the_model_are_left_out_unless_asked_for():

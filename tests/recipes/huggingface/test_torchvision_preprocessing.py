@@ -13,6 +13,7 @@ from pipeline.loading import photos
 from pipeline.recipes.huggingface.export.end_to_end.processor_steps import steps_of
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface.processors import KNOWN, processor_of
+from tests.recipes.huggingface.test_preprocessing import built, logits_of, resnet
 
 pytestmark = pytest.mark.torchvision
 
@@ -23,6 +24,16 @@ def test_a_processors_steps_are_found_from_what_it_does(case):
     geometry = steps_of(processor_of(model, "", **settings), ("pixel_values", "pixel_mask")).geometry
     assert (geometry.rule, geometry.window) == (rule, window)
     assert geometry.arithmetic != "pillow"
+
+
+def test_a_processor_that_rescales_before_it_resizes_gives_the_librarys_scores(tmp_path):
+    model = resnet()
+    processor = processor_of("DepthPro", "", size={"height": 30, "width": 40})
+    with built(tmp_path, model, processor) as bundle:
+        for size in ((16, 130), (97, 31), (130, 129)):
+            image = photos.drawn(2, *size).numpy()
+            expected = logits_of(model, processor, image).softmax(-1)
+            np.testing.assert_allclose(bundle.run({"image": image})["scores"], expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["center", pytest.param("squash", marks=pytest.mark.slow)])

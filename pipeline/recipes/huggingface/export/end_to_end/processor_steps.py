@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
 import typing
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +12,16 @@ import torch
 from torch import Tensor
 from transformers import BaseImageProcessor
 
+from pipeline.export.operators.resampling import resize_photo
 from pipeline.export.resizing.filters import KERNELS
 from pipeline.export.resizing.nearest import NEAREST
 from pipeline.export.resizing.photo import Anchor, Geometry, start_of
-from pipeline.export.resizing.rules import Rule, resized
+from pipeline.export.resizing.unrounded import UNROUNDED_KERNELS, resized_unrounded
+from pipeline.recipes.huggingface.export.end_to_end.processor_rule import rule_of
 from pipeline.recipes.huggingface.export.end_to_end.watching import (
-    Size,
     Unreproducible,
     Watched,
     order_of_pillow,
-    resized_size,
     watch,
 )
 
@@ -32,7 +30,6 @@ MASK = "pixel_mask"
 
 #: Wide and upright, large and small, and with each remainder of the pixels that a centred window leaves.
 _WATCHED_SIZES = ((333, 500), (500, 333), (150, 201), (203, 150), (149, 202), (97, 97), (48, 67), (65, 48), (90, 700))
-_RULE_PROBES = 64
 #: Of a level. The libraries normalize in float32.
 _TOLERANCE = 0.01
 
@@ -56,6 +53,17 @@ class Steps:
     levels: Levels
     #: The type of `MASK`, if the model gets one.
     mask: torch.dtype | None
+    #: Whether the resized pixels keep their fractions of a level.
+    is_unrounded: bool
+
+
+def resized_by(steps: Steps, image: Tensor) -> tuple[Tensor, Tensor]:
+    """The two results of `resized_photo`, in operations that can be traced."""
+    geometry = steps.geometry
+    if steps.is_unrounded:
+        return _in_window(geometry, resized_unrounded(image, geometry.rule.edges, geometry.kernel))
+    pixels, is_inside = resize_photo(image, geometry.to_text())
+    return pixels, is_inside
 
 
 def model_inputs(steps: Steps, pixels: Tensor, is_inside: Tensor) -> dict[str, Tensor]:
@@ -91,63 +99,33 @@ def steps_of(processor: BaseImageProcessor, taken: Collection[str]) -> Steps:
         raise Unreproducible(processor, f"it also gives the model {name}")
     if PIXELS not in inputs or inputs[PIXELS].shape[:-2] != (1, 3):
         raise Unreproducible(processor, f"it does not give {PIXELS} as one picture of three channels")
-    geometry = _geometry(processor, seen)
+    is_unrounded = any(watched.resize and watched.resize.is_unrounded for watched in seen)
+    geometry = _geometry(processor, seen, is_unrounded=is_unrounded)
     levels = _levels(processor)
     mask = inputs[MASK].dtype if MASK in inputs and MASK in taken else None
     for anchor in typing.get_args(Anchor):
         placed = dataclasses.replace(geometry, anchor=anchor)
-        steps = Steps(placed, dataclasses.replace(levels, fills=_fills(placed, seen)), mask)
+        steps = Steps(placed, dataclasses.replace(levels, fills=_fills(placed, seen)), mask, is_unrounded)
         if all(_explains(steps, watched) for watched in seen):
             return steps
     raise Unreproducible(processor, "it does more than resize, crop or pad a photo, and scale each channel")
 
 
-def _geometry(processor: BaseImageProcessor, seen: Sequence[Watched]) -> Geometry:
+def _geometry(processor: BaseImageProcessor, seen: Sequence[Watched], *, is_unrounded: bool) -> Geometry:
     filters = {(watched.resize.kernel, watched.resize.arithmetic) for watched in seen if watched.resize}
     kernel, arithmetic = min(filters, default=("bilinear", "pillow"))
     if len(filters) > 1:
         raise Unreproducible(processor, "it chooses its filter by the photo")
-    if kernel not in (*KERNELS, *NEAREST):
+    if kernel not in (UNROUNDED_KERNELS if is_unrounded else (*KERNELS, *NEAREST)):
         raise Unreproducible(processor, f"it resizes with the filter {kernel}")
-    rule = _rule(processor)
+    rule = rule_of(processor)
     if kernel in NEAREST and rule.kind != "fixed":
         raise Unreproducible(processor, "it resizes to the nearest pixel, at a size that follows the photo's")
+    if is_unrounded and rule.kind != "fixed":
+        raise Unreproducible(processor, "it rescales a photo, and then resizes it to a size that follows the photo's")
     shapes = {(watched.inputs[PIXELS].shape[2], watched.inputs[PIXELS].shape[3]) for watched in seen}
     order = order_of_pillow() if filters and arithmetic == "pillow" and kernel in KERNELS else "never"
     return Geometry(rule, kernel, arithmetic, order, window=shapes.pop() if len(shapes) == 1 else None)
-
-
-def _rule(processor: BaseImageProcessor) -> Rule:
-    limits = {name: edge for name, edge in dict(getattr(processor, "size", None) or {}).items() if edge}
-    drawn = np.exp(np.random.default_rng(0).uniform(math.log(16), math.log(2000), (_RULE_PROBES, 2)))
-    sizes = [(101, 101), *((int(height), int(width)) for height, width in drawn)]
-    if "longest_edge" in limits:
-        # Only these show whether a photo is kept that is just too long.
-        edges = limits["longest_edge"] + 1, limits["longest_edge"] // 3
-        sizes += [edges, edges[::-1], (edges[0] * 16 // 15, 5), (5, edges[0] * 16 // 15)]
-    expected = np.array([resized_size(processor, size) for size in sizes])
-    heights, widths = np.array(sizes).T
-    for rule in _rules(limits, (int(expected[0, 0]), int(expected[0, 1])), math.gcd(*expected.ravel().tolist())):
-        found = np.stack(resized(rule, heights, widths), 1)
-        # A processor fails on a photo so thin that nothing is left of it.
-        if np.array_equal(found * found.all(1, keepdims=True), expected):
-            return rule
-    raise Unreproducible(processor, "the size that it resizes to follows from the photo's by a rule of its own")
-
-
-def _rules(limits: dict[str, int], of_square: Size, multiple: int) -> Iterator[Rule]:
-    """Those that a processor may follow, given its settings and the size that it gives a square."""
-    yield Rule("fixed", of_square)
-    rules = [Rule("same"), Rule("shortest", (of_square[0],))]
-    if "shortest_edge" in limits:
-        rules.append(Rule("shortest", (limits["shortest_edge"],)))
-    if {"shortest_edge", "longest_edge"} <= limits.keys():
-        edges = limits["shortest_edge"], limits["longest_edge"]
-        rules += [Rule("bounded", edges), Rule("bounded", edges, keeps_upright=False)]
-    if {"max_height", "max_width"} <= limits.keys():
-        rules.append(Rule("within", (limits["max_height"], limits["max_width"])))
-    for rule, rounds_up in itertools.product(rules, (False, True)):
-        yield dataclasses.replace(rule, multiple=multiple, rounds_up=rounds_up)
 
 
 def _levels(processor: BaseImageProcessor) -> Levels:
@@ -162,9 +140,16 @@ def _levels(processor: BaseImageProcessor) -> Levels:
     return Levels(sources.tolist(), scales[sources, range(3)].tolist(), black[:, place].tolist(), [])
 
 
-def _in_window(geometry: Geometry, watched: Watched) -> tuple[Tensor, Tensor]:
-    """What `resized_photo` gives, from the pixels that the processor itself has resized."""
-    pixels = torch.tensor(watched.pixels).movedim(-1, 0)[None].float()
+def _resized_in(watched: Watched) -> Tensor:
+    """The levels that the processor itself has resized."""
+    resize = watched.resize
+    if resize and resize.is_unrounded:
+        return resized_unrounded(torch.tensor(watched.photo)[None], resize.new, resize.kernel)
+    return torch.tensor(watched.pixels).movedim(-1, 0)[None].float()
+
+
+def _in_window(geometry: Geometry, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """What `resized_photo` gives, from resized levels."""
     is_inside = []
     for dimension, count in enumerate(geometry.window or pixels.shape[2:], start=2):
         size = pixels.shape[dimension]
@@ -176,7 +161,7 @@ def _in_window(geometry: Geometry, watched: Watched) -> tuple[Tensor, Tensor]:
 
 def _fills(geometry: Geometry, seen: Sequence[Watched]) -> list[float]:
     for watched in seen if geometry.window else ():
-        padding = watched.inputs[PIXELS][0][:, ~_in_window(geometry, watched)[1]]
+        padding = watched.inputs[PIXELS][0][:, ~_in_window(geometry, _resized_in(watched))[1]]
         if padding.numel():
             return padding[:, 0].float().tolist()
     return [0.0] * 3
@@ -184,7 +169,7 @@ def _fills(geometry: Geometry, seen: Sequence[Watched]) -> list[float]:
 
 def _explains(steps: Steps, watched: Watched) -> bool:
     tolerance = _TOLERANCE * max(map(abs, steps.levels.scales))
-    for name, ours in model_inputs(steps, *_in_window(steps.geometry, watched)).items():
+    for name, ours in model_inputs(steps, *_in_window(steps.geometry, _resized_in(watched))).items():
         theirs = watched.inputs[name]
         if ours.shape != theirs.shape or not torch.allclose(ours.float(), theirs.float(), rtol=0, atol=tolerance):
             return False

@@ -44,6 +44,8 @@ class Resize:
     new: Size
     kernel: str
     arithmetic: Arithmetic
+    #: Whether the photo was rescaled before, so that nothing rounds the result.
+    is_unrounded: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class Watched:
 
     #: `None` if it did not resize.
     resize: Resize | None
-    #: The photo after that.
+    photo: Pixels
+    #: The photo after that, unless it is unrounded.
     pixels: Pixels
     inputs: dict[str, Tensor]
 
@@ -81,7 +84,7 @@ def watch(processor: BaseImageProcessor, photo: Pixels) -> Watched:
     resize, pixels = seen[0] if seen else (None, photo)
     if resize and resize.old != photo.shape[:2]:
         raise Unreproducible(processor, "it crops or pads a photo before it resizes it")
-    return Watched(resize, pixels, inputs)
+    return Watched(resize, photo, pixels, inputs)
 
 
 def resized_size(processor: BaseImageProcessor, size: Size) -> Size:
@@ -155,7 +158,9 @@ class _HookedTorch(TorchFunctionMode):
             kernel += " without antialiasing"
         height, width = map(int, kwargs["size"])
         arithmetic: Arithmetic = "float" if image.is_floating_point() else "torch"
-        return self._hook(Resize(image.shape[-2:], (height, width), kernel, arithmetic), lambda: func(*args, **kwargs))
+        is_unrounded = image.is_floating_point() and bool(image.frac().any())
+        seen = Resize(image.shape[-2:], (height, width), kernel, arithmetic, is_unrounded)
+        return self._hook(seen, lambda: func(*args, **kwargs))
 
 
 def _as_pixels(image: Image.Image | Tensor) -> Pixels:
