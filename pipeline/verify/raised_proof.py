@@ -38,11 +38,11 @@ Results = Mapping[str, Sequence[Arrays]]
 #: A raised element lies between 0 and one of these. The first suits probabilities, and the others logits.
 _HEIGHTS = (1, 4, 16, 64, 256)
 #: The shares of the elements that are raised. The fewer there are, the more boxes stay as the model gave them.
-_SHARES = tuple(4.0**-power for power in range(9, 0, -1))
+_SHARES = (*(4.0**-power for power in range(9, 0, -1)), 0.5)
 #: With so many distinct values, an answer shows enough.
 _ENOUGH = 64
 #: With fewer, the next height is tried too.
-_FEW = 4
+_FEW = 24
 
 
 @dataclass(frozen=True)

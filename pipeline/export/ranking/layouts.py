@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from pipeline.backends.arrays import Array
-from pipeline.export.ranking.decisions import ORDERING, Choose, Deciding, Decision
+from pipeline.export.ranking.decisions import ORDERING, Deciding, Decision
 from pipeline.export.ranking.reruns import Run, attempt
 from pipeline.measures.rows import as_lists, distances, lists_of, shape_of_rows, taken
 from pipeline.store.rankings import Layouts, RowLayout
@@ -26,26 +27,25 @@ _EVIDENCE = 16
 
 def layouts_of(expected: Arrays, run: Run) -> list[Layouts]:
     """Each set of ranked outputs that share their rows. `run` gives `expected`, and is called once or twice."""
-    shuffled = Deciding(_shuffling())
+    shuffled = Deciding(_shuffling)
     layouts = _find_layouts(expected, attempt(run, shuffled))
     if not layouts and any(decision.kind == "threshold" for decision in shuffled.decisions):
         return _find_layouts(expected, attempt(run, Deciding(_dropping)))
     return layouts
 
 
-def _shuffling() -> Choose:
-    """Puts the first entries of each ordered choice in an order of their own."""
-    generator = np.random.default_rng(0)
+def _shuffling(decision: Decision) -> Array:
+    """The first entries of an ordered choice in an order of their own.
 
-    def choose(decision: Decision) -> Array:
-        chosen = decision.chosen.copy()
-        if decision.kind in ORDERING:
-            first = decision.chosen[:, :_SHUFFLED]
-            shuffled = generator.permuted(first, axis=1)
-            chosen[:, :_SHUFFLED] = np.where((shuffled == first).all(1, keepdims=True), first[:, ::-1], shuffled)
-        return chosen
-
-    return choose
+    That follows from the keys, since a model may sort the same scores once for each of its outputs.
+    """
+    if decision.kind not in ORDERING:
+        return decision.chosen
+    first = decision.chosen[:, :_SHUFFLED]
+    shuffled = np.random.default_rng(zlib.crc32(decision.keys.tobytes())).permuted(first, axis=1)
+    chosen = decision.chosen.copy()
+    chosen[:, :_SHUFFLED] = np.where((shuffled == first).all(1, keepdims=True), first[:, ::-1], shuffled)
+    return chosen
 
 
 def _dropping(decision: Decision) -> Array:

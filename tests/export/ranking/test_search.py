@@ -41,6 +41,12 @@ class Many(detectors.Head):
         return torch.cat([scores[..., None], self.box(x).gather(1, cells[..., None].expand(-1, -1, 4))], -1), cells % 7
 
 
+class SortedApart(detectors.Head):
+    def forward(self, x):
+        scores = self.score(x[0, :100])[:, 0]
+        return [rows[scores.argsort()] for rows in (self.box(x[0, :100]), scores, torch.arange(100) % 3)]
+
+
 class Unsorted(detectors.Head):
     def forward(self, x):
         return tuple(self.score(x)[..., 0].topk(50, sorted=False))
@@ -152,6 +158,7 @@ def test_outputs_share_rows_only_if_they_move_together():
         {"output_0", "output_1"},
         {"output_2", "output_3"},
     ]
+    assert [len(ranking.layouts) for ranking in bench_of(SortedApart).samples[-1].rankings] == [3]
     assert "first_cells" not in bench_of(detectors.Labelled).samples[-1].rankings[0].layouts
     assert bench_of(detectors.Transposed).samples[-1].rankings[0].layouts == {"output": RowLayout(lead=1, axis=2)}
 
