@@ -21,6 +21,8 @@ from pipeline.export import reference
 from pipeline.recipes.huggingface.export import kv_cache_parts
 from pipeline.recipes.huggingface.runtime.answering import pictures as answering
 from pipeline.recipes.huggingface.runtime.pictures.calls import joined
+from pipeline.recipes.huggingface.runtime.pictures.layout import PictureLayout
+from pipeline.recipes.huggingface.runtime.pictures.library_prompts import library_inputs
 from pipeline.recipes.huggingface.runtime.pictures.resizing import Resizing
 from pipeline.runtime.contents import open_contents
 from pipeline.verify.whole import verify_whole
@@ -218,6 +220,19 @@ def test_a_processor_that_gives_any_size_to_a_tower_of_tiles_is_refused(tmp_path
     processor.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="keeps a picture's proportions"):
         families.subject_in(tmp_path, kv_cache=True)
+
+
+def test_a_processor_may_write_the_prompt_itself():
+    words = seeing.tokenizer(image_token="<imgpad>")
+    processor = hf.GotOcr2Processor(hf.GotOcr2ImageProcessor(size=seeing.SQUARE), words)
+    layout = PictureLayout(words.image_token_id, 32, tiles="listed")
+    model, (with_template,) = seeing.llava()
+    page = picture(20, 45)
+    expected = processor(page, return_tensors="np")["input_ids"]
+    np.testing.assert_array_equal(library_inputs(processor, model, layout, None, [page])["input_ids"], expected)
+    assert (library_inputs(processor, model, layout, "Read it.", [page])["input_ids"] == layout.token).sum() == 256
+    with pytest.raises(InputError, match=r"^this model takes --text once"):
+        library_inputs(with_template, model, layout, None, [page])
 
 
 def test_a_processor_that_plain_code_does_not_equal_is_not_carried(tmp_path):

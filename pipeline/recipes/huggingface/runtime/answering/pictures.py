@@ -18,14 +18,14 @@ from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
 from pipeline.recipes.huggingface.runtime.generating import settings as generation_settings
 from pipeline.recipes.huggingface.runtime.generating.settings import GenerationSettings
 from pipeline.recipes.huggingface.runtime.pictures.layout import PICTURE_LEN, PictureLayout, layout_in
-from pipeline.recipes.huggingface.runtime.pictures.prompts import plain_inputs, plain_pictures_in
+from pipeline.recipes.huggingface.runtime.pictures.prompts import needs_text, plain_inputs, plain_pictures_in
 from pipeline.recipes.huggingface.runtime.pictures.vision_inputs import vision_inputs
 from pipeline.recipes.huggingface.runtime.processor_files import PROCESSOR_FILES, SAVE_IT, folder_with
 from pipeline.recipes.huggingface.runtime.processors.carried import plain_processors_in
 from pipeline.recipes.huggingface.runtime.processors.tokenizer import PlainTokenizer
 from pipeline.runtime.images import read_as_transformers_does
 
-_Inputs = Callable[[str, Sequence[Image.Image]], Arrays]
+_Inputs = Callable[[str | None, Sequence[Image.Image]], Arrays]
 
 
 class PictureAnswerer:
@@ -49,13 +49,9 @@ class PictureAnswerer:
         Raises:
             InputError: The question is not one text with any number of pictures, or does not fit in the engines.
         """
-        others = question.text_pair is not None or question.audio or question.language or question.timestamps
-        if question.text is None or others:
-            raise InputError(
-                "this model takes --text once, and --image any number of times.",
-                "Pass that and no more, such as --text 'Describe the picture.'",
-            )
-        if not question.text.strip():
+        if question.text_pair is not None or question.audio or question.language or question.timestamps:
+            raise needs_text()
+        if question.text is not None and not question.text.strip():
             raise InputError("the text is empty.", "Give --text some words.")
         paths = [question.image, *question.more_images] if question.image else []
         inputs = self._inputs(question.text, [read_as_transformers_does(path) for path in paths])
@@ -88,7 +84,7 @@ def _through_library(folder: Path, engines: Engines, layout: PictureLayout) -> _
         processor = library_files.load("AutoProcessor", folder)
     model = empty_model(folder, engines.metadata)
 
-    def inputs(text: str, pictures: Sequence[Image.Image]) -> Arrays:
+    def inputs(text: str | None, pictures: Sequence[Image.Image]) -> Arrays:
         return with_arranged_features(model, layout, engines, library_inputs(processor, model, layout, text, pictures))
 
     return inputs

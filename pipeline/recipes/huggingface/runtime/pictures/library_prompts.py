@@ -15,10 +15,10 @@ from pipeline.errors import InputError, listing, summary
 from pipeline.recipes.huggingface.runtime.engines import Arrays, Engines
 from pipeline.recipes.huggingface.runtime.pictures.calls import called_with, seeing
 from pipeline.recipes.huggingface.runtime.pictures.layout import TYPE_ARGUMENTS, VISION, PictureLayout
-from pipeline.recipes.huggingface.runtime.pictures.prompts import message_of, without_template
+from pipeline.recipes.huggingface.runtime.pictures.prompts import message_of, needs_text, without_template
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, ProcessorMixin
+    from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 
 
 def template_of(processor: ProcessorMixin) -> str | None:
@@ -53,24 +53,23 @@ def with_arranged_features(model: PreTrainedModel, layout: PictureLayout, engine
 
 
 def library_inputs(
-    processor: ProcessorMixin, model: PreTrainedModel, layout: PictureLayout, text: str, pictures: Sequence[Image.Image]
+    processor: ProcessorMixin,
+    model: PreTrainedModel,
+    layout: PictureLayout,
+    text: str | None,
+    pictures: Sequence[Image.Image],
 ) -> Arrays:
-    """As `plain_inputs`. The model needs no weights."""
-    template = template_of(processor)
-    placeholder = placeholder_of(processor, layout)
-    start = processor.tokenizer.bos_token
+    """As `plain_inputs`. The model needs no weights. With no text, the processor may write the prompt itself."""
     try:
-        if template is None:
-            prompt = without_template(text, len(pictures), placeholder)
-        else:
-            chat = [{"role": "user", "content": message_of(text, len(pictures), placeholder)}]
-            prompt = processor.apply_chat_template(chat, template, add_generation_prompt=True)
-        options = {"add_special_tokens": False} if template and start and prompt.startswith(start) else {}
-        given = processor(text=[prompt], images=[list(pictures)] if pictures else None, return_tensors="pt", **options)
+        given = _processed(processor, layout, text, pictures)
+    except InputError:
+        raise
     except (ValueError, TypeError, jinja2.TemplateError) as error:
         raise InputError(
             f"the model's processor does not take this question: {summary(error)}", "Give it another text or picture."
         ) from error
+    if "input_ids" not in given:
+        raise needs_text()
     names = ["input_ids", *layout.arguments, *([layout.types.argument] if layout.types else [])]
     known = {*names, *TYPE_ARGUMENTS, "attention_mask", "labels"}
     others = sorted(given.keys() & inspect.signature(model.forward).parameters.keys() - known)
@@ -86,3 +85,23 @@ def library_inputs(
         offered = {"mm_token_type_ids": torch.zeros_like(given["input_ids"]), **given}
         inputs["position_ids"] = called_with(model.base_model.get_rope_index, offered)[0]
     return {name: tensor.numpy() for name, tensor in inputs.items()}
+
+
+def _processed(
+    processor: ProcessorMixin, layout: PictureLayout, text: str | None, pictures: Sequence[Image.Image]
+) -> BatchFeature:
+    template = template_of(processor)
+    placeholder = placeholder_of(processor, layout)
+    # Several pictures of one prompt need a list of their own, which GOT-OCR's processor takes for the pages of a book.
+    images = [list(pictures)] if len(pictures) > 1 else list(pictures) or None
+    if text is None:
+        if template is not None or not pictures:
+            raise needs_text()
+        return processor(images=images, return_tensors="pt")
+    if template is None:
+        return processor(text=[without_template(text, len(pictures), placeholder)], images=images, return_tensors="pt")
+    chat = [{"role": "user", "content": message_of(text, len(pictures), placeholder)}]
+    prompt = processor.apply_chat_template(chat, template, add_generation_prompt=True)
+    start = processor.tokenizer.bos_token
+    options = {"add_special_tokens": False} if start and prompt.startswith(start) else {}
+    return processor(text=[prompt], images=images, return_tensors="pt", **options)

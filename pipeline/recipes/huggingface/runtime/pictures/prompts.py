@@ -58,6 +58,13 @@ def plain_pictures_in(folder: Path) -> PlainPictures | None:
         raise InputError(f"this release cannot read {FILE}: {summary(error)}", "Upgrade enginesmith.") from error
 
 
+def needs_text() -> InputError:
+    return InputError(
+        "this model takes --text once, and --image any number of times.",
+        "Pass that and no more, such as --text 'Describe the picture.'",
+    )
+
+
 def message_of(text: str, pictures: int, placeholder: str) -> list[dict[str, str]]:
     """The content of a user's message for a chat template. Raises `InputError` if the text would add a picture."""
     if placeholder in text:
@@ -76,13 +83,19 @@ def without_template(text: str, pictures: int, placeholder: str) -> str:
 
 
 def plain_inputs(
-    plain: PlainPictures, layout: PictureLayout, tokenizer: PlainTokenizer, text: str, pictures: Sequence[Image.Image]
+    plain: PlainPictures,
+    layout: PictureLayout,
+    tokenizer: PlainTokenizer,
+    text: str | None,
+    pictures: Sequence[Image.Image],
 ) -> Arrays:
     """One row of the model's inputs, under transformers' names.
 
     Raises:
-        InputError: The text or a picture is of a kind that the model's processor does not take.
+        InputError: There is no text, or it or a picture is of a kind that the model's processor does not take.
     """
+    if text is None:
+        raise needs_text()
     special = tokenizer.settings.special_tokens
     if plain.template is None:
         prompt = without_template(text, len(pictures), plain.placeholder)
