@@ -74,7 +74,7 @@ class Within(Shy):
 
 
 def build(folder, model, postprocess=None, **settings):
-    steps = {"postprocess": f"{__name__}:{postprocess.__name__}"} if postprocess else {}
+    steps = {"postprocess": f"{postprocess.__module__}:{postprocess.__name__}"} if postprocess else {}
     run_module(folder, model, detectors.cells, CELLS, **{"engine": False} | steps | settings)
     return open_bundle(folder / "out/engines")
 

@@ -11,6 +11,7 @@ from pipeline.store.samples import read_samples, write_samples
 from tests.export.ranking import detectors, faults
 from tests.export.ranking.bench import Bench, in_fp16
 from tests.export.workbench import run_module
+from tests.verify import test_raised
 
 pytestmark = pytest.mark.torchvision
 
@@ -54,6 +55,25 @@ def test_of_boxes_that_tie_on_one_object_any_may_stay_but_one_must(tmp_path):
 
     assert not fault_without(-1)
     assert all(map(fault_without, np.flatnonzero(sample.outputs["scores"] > 0.505)))
+
+
+def suppressed(logits, boxes):
+    from torchvision.ops import batched_nms
+
+    scores, labels = logits[0].sigmoid().max(-1)
+    corners = boxes[0, :, :2].sigmoid() * 100
+    boxes = torch.cat([corners, corners + 50], -1)
+    passes = scores > 0.6
+    kept = batched_nms(boxes[passes], scores[passes], labels[passes], 0.5)
+    return {"boxes": boxes[passes][kept], "scores": scores[passes][kept], "labels": labels[passes][kept]}
+
+
+def test_a_suppression_after_a_model_that_finds_nothing_gets_boxes_to_suppress(tmp_path):
+    contents = test_raised.build(tmp_path, test_raised.Shy(), suppressed, batch_size=1, max_results=100, engine=True)
+    (sample,) = read_samples(contents.spans[contents.program.raised_samples])
+    (logits,) = (value for value in sample.inputs.values() if value.shape[-1] == 6)
+    assert 8 < len(sample.outputs["scores"]) < (logits.max(-1) > 0.5).sum()
+    assert contents.manifest.program.comparison["raised"]["relative_error"] < 1e-4
 
 
 def test_a_threshold_and_suppression_build_in_fp16(tmp_path):
