@@ -34,6 +34,9 @@ def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forci
     turns = collections.Counter(before)
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
+        if node.op_type == "Sigmoid":
+            nodes += _exact_sigmoid(node)
+            continue
         forced = None
         if node.name in lines:
             line = lines[node.name]
@@ -43,6 +46,19 @@ def force_graph(model: onnx.ModelProto, lines: Mapping[str, str], forcing: Forci
     graph = helper.make_graph(nodes, "forced", [], [])
     del model.graph.node[:]
     model.graph.node.extend(graph.node)
+
+
+def _exact_sigmoid(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """ONNX Runtime 1.32's own is off by up to 1e-7 however small it is, and a forced row's score may be that small."""
+    one, like, negated, power, total = (f"{node.output[0]}/{number}" for number in range(5))
+    return [
+        helper.make_node("Constant", [], [one], value_float=1.0),
+        helper.make_node("CastLike", [one, node.input[0]], [like]),
+        helper.make_node("Neg", node.input, [negated]),
+        helper.make_node("Exp", [negated], [power]),
+        helper.make_node("Add", [power, like], [total]),
+        helper.make_node("Reciprocal", [total], node.output),
+    ]
 
 
 def _in_turn(choices: Sequence[Forced], turn: int) -> Forced:
