@@ -71,6 +71,10 @@ class Domain:
             groups = [group for group in groups if group not in tied] + [[*itertools.chain(*tied), axis]]
         return groups
 
+    def has_tied(self, axes: Sequence[str]) -> bool:
+        """Whether some combinations of these axes' sizes never occur."""
+        return any(self.ranges[axis].after in axes for axis in axes) or len(self.groups(axes)) < len(axes)
+
     def product(self, axes: Sequence[str], constants: Sequence[int] = ()) -> Iterator[Point]:
         """Every combination of sizes. If those are too many, the ends, those around some constants, and a spread."""
         sizes = [self.ranges[axis].sizes for axis in axes]
@@ -137,7 +141,7 @@ def check_guards(
         failing = None if harmless else guard.failing(dimensions)
         if failing is None:
             failing = guard.failing_samples()
-            if branch and not (failing or harmless or is_installed(branch.filename) or guard.has_tied_axes):
+            if branch and not (failing or harmless or is_installed(branch.filename) or domain.has_tied(guard.axes)):
                 raise _unproved(name, guard, branch)
         harmless = harmless or (not branch and len(failing) <= _MOST_PROBES)
         if not harmless and not all(guard.is_degenerate(point, dimensions) for point in failing):
@@ -211,12 +215,6 @@ class _Condition:
         self._function = function_of(expression, symbols, self.axes)
         self._places = {symbol: self.axes.index(axis) for symbol, axis in symbols.items() if axis in self.axes}
 
-    @property
-    def has_tied_axes(self) -> bool:
-        """Whether some combinations of its axes' sizes never occur."""
-        continues = any(self.domain.ranges[axis].after in self.axes for axis in self.axes)
-        return continues or len(self.domain.groups(self.axes)) < len(self.axes)
-
     def holds(self, *point: int) -> bool:
         try:
             return bool(self._function(*point))
@@ -246,7 +244,7 @@ class _Condition:
         ranges = [self.domain.ranges[axis].sizes for axis in self.axes]
         if math.prod(map(len, ranges)) <= _MOST_POINTS:
             return self.failing_samples()
-        if self.has_tied_axes:
+        if self.domain.has_tied(self.axes):
             return None
         excuses = [dimension.expression for dimension in dimensions if set(dimension.axes) <= set(self.axes)]
         found = failing_sizes(self.expression, self._places, ranges, excuses)

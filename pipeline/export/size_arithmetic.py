@@ -19,9 +19,8 @@ import onnx
 import onnx_ir as ir
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pipeline.backends.arrays import Array
 from pipeline.backends.onnxruntime.session import open_session, run_session
@@ -31,8 +30,21 @@ from pipeline.contract.tensors import format_sizes
 from pipeline.errors import StageError
 from pipeline.export.frames import line_in
 from pipeline.export.guards import Domain, Point, axes_of_symbols, function_of
+from pipeline.export.intervals import name_of, value_of
 from pipeline.export.operators.sizes import SPACED
-from pipeline.export.size_forms import Forms
+from pipeline.export.size_forms import Forms, Integers
+from pipeline.export.size_grids import span_of
+from pipeline.export.size_nodes import (
+    SYMBOLIC,
+    floats_behind,
+    integers_behind,
+    is_arithmetic,
+    is_float,
+    may_differ,
+    may_differ_rarely,
+    nodes_reading_data,
+    roots_of,
+)
 from pipeline.export.size_scales import scaled_size
 
 #: The most entries of a table in the graph.
@@ -41,20 +53,6 @@ _MOST_ENTRIES = 1 << 20
 _MOST_SCALED = 1 << 26
 #: How far a float may be off, relative to its size, where nothing rounds or compares it.
 _TOLERANCE = 1e-6
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-#: On integers, these are the same in Python and ONNX.
-_EXACT = (
-    operator.add,
-    operator.sub,
-    operator.mul,
-    operator.neg,
-    operator.mod,
-    torch.sym_min,
-    torch.sym_max,
-    torch.sym_sum,
-    *_COMPARISONS,
-)
 #: On floats, these keep a relative error small.
 _STABLE = (torch.sym_float, operator.mul, operator.truediv, operator.pow, operator.neg)
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "frac", "sign", "remainder", "fmod", "floor_divide")
@@ -86,10 +84,19 @@ def make_exact(spec: ComponentSpec, program: ExportedProgram, model: ir.Model, d
             for value, tensor in (zip(graph.inputs, spec.inputs, strict=True) if graph is model.graph else ())
             for dim, axis in enumerate(tensor.shape)
         }
-        arithmetic = _Arithmetic(spec.name, domain, symbols, values, places, _reading_data(traced))
-        for node in filter(_may_differ, traced.nodes):
-            is_replaced = arithmetic.replace(node)
-            arithmetic.check(node, is_replaced, model)
+        arithmetic = _Arithmetic(spec.name, domain, symbols, values, places, nodes_reading_data(traced))
+        for node in filter(may_differ, traced.nodes):
+            is_exact = arithmetic.replace(node, model)
+            arithmetic.check(node, is_exact, model)
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """A result for each value of the one integer from which it follows."""
+
+    key: ir.Value
+    keys: range
+    results: Integers
 
 
 @dataclass(frozen=True)
@@ -107,13 +114,19 @@ class _Arithmetic:
     #: The values that were added to read the size of an axis.
     sizes: dict[ir.Value, str] = field(default_factory=dict)
 
-    def replace(self, node: fx.Node) -> bool:
-        """Put an exact form in a node's place, and return whether it needs and has one."""
+    def replace(self, node: fx.Node, model: ir.Model) -> bool:
+        """Put an exact form in a node's place if it needs and has one, and return whether it is known to be exact."""
         forms = Forms()
         old = self.values[node]
         exact = self._quotient(node, forms) or self._scaled(node, forms) or self._tabulated(node, forms)
         if exact is None:
-            return False
+            listing = self._listed(node)
+            if listing is None:
+                return False
+            if np.array_equal(_run(self.component, old, {listing.key: listing.keys}, model), listing.results):
+                return True
+            staircase = forms.staircase(listing.key, np.array(listing.keys), listing.results)
+            exact = staircase or forms.op("Gather", listing.results, forms.place([listing.key], [listing.keys]))
         new = forms.op("Cast", exact, to=old.dtype)
         maker = old.producer()
         new.type = old.type
@@ -132,7 +145,7 @@ class _Arithmetic:
         rounded: Any = node.args[0]
         is_rounded = node.target in (math.floor, math.ceil) and rounded.target is operator.truediv
         operands: Any = rounded.args if is_rounded else node.args
-        if not (is_rounded or node.target is operator.floordiv) or any(map(_is_float, operands)):
+        if not (is_rounded or node.target is operator.floordiv) or any(map(is_float, operands)):
             return None
         dividend, divisor = (self.values.get(operand, operand) for operand in operands)
         if node.target is math.ceil:
@@ -151,7 +164,7 @@ class _Arithmetic:
 
     def _tabulated(self, node: fx.Node, forms: Forms) -> ir.Value | None:
         """The form of a result of floats, from its value at each size."""
-        floats = _floats_behind(node)
+        floats = floats_behind(node)
         axes = self._axes_of(node)
         is_stable = node.target is SPACED or all(step.target in _STABLE for step in floats)
         if not (floats or node.target is SPACED) or (is_stable and not self._is_decisive(node)) or not axes:
@@ -160,7 +173,7 @@ class _Arithmetic:
         if math.prod(map(len, ranges)) > _MOST_ENTRIES:
             return None
         points = list(itertools.product(*ranges))
-        stored = np.float32 if _is_float(node) else np.int64
+        stored = np.float32 if is_float(node) else np.int64
         if node.target is SPACED:
             count: Any = node.args[0]
             if not self.places or sum(filter(None, self._evaluate(count, axes, points))) > _MOST_ENTRIES:
@@ -168,8 +181,8 @@ class _Arithmetic:
             rows = [np.array([] if row is None else row.tolist(), stored) for row in self._evaluate(node, axes, points)]
             return forms.row(rows, forms.place(self._sizes(axes, forms), ranges), self.values.get(count, count))
         results = self._evaluate(node, axes, points)
-        key, *others = {operand for user in (node, *floats) for operand in user.all_input_nodes} - floats
-        if not _is_float(node) and (not others or (len(axes) == 1 and self.places)):
+        key, *others = integers_behind(node)
+        if not is_float(node) and (not others or (len(axes) == 1 and self.places)):
             keys = ranges[0] if others else self._evaluate(key, axes, points)
             steps = np.array(sorted({pair for pair in zip(keys, results, strict=True) if None not in pair}), np.int64)
             if staircase := forms.staircase(self._sizes(axes, forms)[0] if others else self.values[key], *steps.T):
@@ -179,22 +192,38 @@ class _Arithmetic:
         table = np.array([result or 0 for result in results], stored)
         return forms.op("Gather", table, forms.place(self._sizes(axes, forms), ranges))
 
+    def _listed(self, node: fx.Node) -> _Listing | None:
+        """For a result such as `int(min(height, width) * 0.9)`, of several axes that meet in one integer."""
+        axes = self._axes_of(node) or []
+        if len(axes) < 2 or node.target is SPACED or not may_differ_rarely(node):
+            return None
+        key, *others = integers_behind(node)
+        size = value_of(key)
+        if others or not isinstance(size, torch.SymInt):
+            return None
+        places = {symbol: axes.index(axis) for symbol, axis in self.symbols.items() if axis in axes}
+        keys = span_of(size.node.expr, places, [self.domain.ranges[axis].sizes for axis in axes])
+        if keys is None or len(keys) > _MOST_ENTRIES:
+            return None
+        results = _results_of(self._function(node, axes, key), zip(keys))
+        return None if None in results else _Listing(self.values[key], keys, np.array(results, np.int64))
+
     def _sizes(self, axes: Sequence[str], forms: Forms) -> list[ir.Value]:
         sizes = [forms.op("Gather", forms.op("Shape", value), dim) for value, dim in map(self.places.__getitem__, axes)]
         self.sizes.update(zip(sizes, axes, strict=True))
         return sizes
 
-    def check(self, node: fx.Node, is_replaced: bool, model: ir.Model) -> None:
+    def check(self, node: fx.Node, is_exact: bool, model: ir.Model) -> None:
         """Run the ONNX nodes of a result at all sizes at once, and compare with Python."""
         axes = self._axes_of(node)
         is_decisive = self._is_decisive(node)
         if node.target is SPACED:
-            if is_decisive and axes and not is_replaced:
+            if is_decisive and axes and not is_exact:
                 raise self._refusal(node, "it rounds or compares evenly spaced floats, and at too many sizes to list")
             return
         if axes is None:
-            if not (is_replaced or _is_float(node)) and any(
-                not _is_float(operand) for user in _floats_behind(node) for operand in user.all_input_nodes
+            if not (is_exact or is_float(node)) and any(
+                not is_float(operand) for user in floats_behind(node) for operand in user.all_input_nodes
             ):
                 raise self._refusal(node, "it rounds a float made from a size that depends on a tensor's values")
             return
@@ -205,9 +234,9 @@ class _Arithmetic:
         feed = {
             value: [point[axes.index(axis)] for point in points] for value, axis in self.sizes.items() if axis in axes
         }
-        feed |= {self.values[root]: self._evaluate(root, axes, points) for root in _roots(node)}
+        feed |= {self.values[root]: self._evaluate(root, axes, points) for root in roots_of(node)}
         actual = np.broadcast_to(_run(self.component, self.values[node], feed, model), expected.shape)
-        if _is_float(node):
+        if is_float(node):
             is_right = np.isclose(actual, expected.astype(np.float32), 0 if is_decisive else _TOLERANCE, 0, True)
         else:
             is_right = actual == expected
@@ -215,7 +244,7 @@ class _Arithmetic:
             sizes = format_sizes(dict(zip(axes, points[index], strict=True)))
             raise self._refusal(node, f"at {sizes}, Python computes {expected[index]} and the graph {actual[index]}")
         is_listed = math.prod(len(self.domain.ranges[axis].sizes) for axis in axes) <= _MOST_ENTRIES
-        if not (is_replaced or is_listed) and len(axes) > 1 and _may_differ_rarely(node):
+        if not (is_exact or is_listed) and len(axes) > 1 and may_differ_rarely(node):
             raise self._refusal(node, "it rounds a float made from several sizes, and at too many to compare them all")
 
     def _refusal(self, node: fx.Node, fault: str) -> StageError:
@@ -226,115 +255,51 @@ class _Arithmetic:
 
     def _axes_of(self, node: fx.Node) -> list[str] | None:
         """The axes on which a result depends; `None` if it depends on data too."""
-        roots = [root.meta["val"] for root in _roots(node)]
-        used = {symbol for root in roots if isinstance(root, _SYMBOLIC) for symbol in root.node.expr.free_symbols}
+        roots = [root.meta["val"] for root in roots_of(node)]
+        used = {symbol for root in roots if isinstance(root, SYMBOLIC) for symbol in root.node.expr.free_symbols}
         return sorted({self.symbols[symbol] for symbol in used}) if used <= self.symbols.keys() else None
 
     def _evaluate(self, node: object, axes: Sequence[str], points: Iterable[Point]) -> list[Any]:
         """What Python computes at each point; `None` where it fails, as the model then does."""
-        function = self._function(node, axes)
-        results = []
-        for point in points:
-            try:
-                result = function(*point)
-            except (ArithmeticError, ValueError, RuntimeError, TypeError):
-                result = None
-            results.append(None if isinstance(result, complex) else result)
-        return results
+        return _results_of(self._function(node, axes), points)
 
-    def _function(self, node: object, axes: Sequence[str]) -> Callable[..., Any]:
+    def _function(self, node: object, axes: Sequence[str], key: fx.Node | None = None) -> Callable[..., Any]:
+        """A result as a function of the axes' sizes, or of `key` if it follows from that node alone."""
+        if key is not None and node is key:
+            return lambda value: value
         if isinstance(node, list | tuple):
-            parts = [self._function(item, axes) for item in node]
+            parts = [self._function(item, axes, key) for item in node]
             return lambda *point: [part(*point) for part in parts]
-        if isinstance(node, fx.Node) and _is_arithmetic(node):
+        if isinstance(node, fx.Node) and is_arithmetic(node):
             target: Any = node.target
-            operands = self._function(node.args, axes)
+            operands = self._function(node.args, axes, key)
             return lambda *point: target(*operands(*point))
-        value = _traced(node)
-        return function_of(value.node.expr, self.symbols, axes) if isinstance(value, _SYMBOLIC) else lambda *_: value
+        value = value_of(node)
+        return function_of(value.node.expr, self.symbols, axes) if isinstance(value, SYMBOLIC) else lambda *_: value
 
     def _is_decisive(self, node: fx.Node) -> bool:
         """Whether a result is rounded or compared before it meets any data, so that its last bit can decide."""
         pending = [node]
         seen = {node}
         for reached in pending:
-            name = getattr(getattr(reached.target, "overloadpacket", None), "__name__", "")
-            if not _is_float(reached) or name in _ROUNDINGS or reached.kwargs.get("rounding_mode"):
+            if not is_float(reached) or name_of(reached) in _ROUNDINGS or reached.kwargs.get("rounding_mode"):
                 return True
             if reached not in self.reading_data:
-                users = [user for user in reached.users if isinstance(_traced(user), torch.Tensor) and user not in seen]
+                users = [user for user in reached.users if isinstance(value_of(user), Tensor) and user not in seen]
                 pending += users
                 seen.update(users)
         return False
 
 
-def _traced(operand: object) -> Any:
-    return operand.meta.get("val") if isinstance(operand, fx.Node) else operand
-
-
-def _is_number(operand: object) -> bool:
-    return isinstance(_traced(operand), (int, float, *_SYMBOLIC))
-
-
-def _is_float(operand: object) -> bool:
-    value = _traced(operand)
-    if isinstance(value, torch.Tensor):
-        return value.is_floating_point() or value.is_complex()
-    return isinstance(value, float | torch.SymFloat)
-
-
-def _is_arithmetic(node: fx.Node) -> bool:
-    """Whether a node computes from numbers alone. Any other number is a root: a tensor's size, or its value."""
-    on_numbers = node.op == "call_function" and _is_number(node) and all(map(_is_number, node.all_input_nodes))
-    return on_numbers or node.target is SPACED
-
-
-def _may_differ(node: fx.Node) -> bool:
-    if not (_is_arithmetic(node) and node.users):
-        return False
-    if node.target is SPACED:
-        # Multiples of a power of two are exact in every form.
-        start = node.args[1]
-        step = node.args[3]
-        return not (
-            _is_float(node)
-            and all(type(number) in (int, float) and _traced(number) * 16 % 1 == 0 for number in (start, step))
-        )
-    if _is_float(node):
-        return node.target is not torch.sym_float and not all(map(_is_number, node.users))
-    if any(map(_is_float, node.args)):
-        return True
-    if node.target is operator.floordiv:
-        return not all(statically_known_true(_traced(argument) >= 0) for argument in node.args)
-    return node.target not in _EXACT
-
-
-def _may_differ_rarely(node: fx.Node) -> bool:
-    """Whether it rounds floats of several integers, so that a spread of sizes can miss the few where fp32 errs."""
-    floats = _floats_behind(node)
-    integers = {operand for user in floats for operand in user.all_input_nodes} - floats
-    is_one_quotient = [step.target for step in floats - {node}] == [operator.truediv]
-    return not _is_float(node) and len(integers) > 1 and not is_one_quotient
-
-
-def _roots(node: fx.Node) -> set[fx.Node]:
-    return {root for operand in node.all_input_nodes for root in _roots(operand)} if _is_arithmetic(node) else {node}
-
-
-def _floats_behind(node: fx.Node) -> set[fx.Node]:
-    """The floats from which a result comes, back to the integers that they were made of."""
-    floats = [operand for operand in node.all_input_nodes if _is_float(operand)] if _is_arithmetic(node) else []
-    own = {node} if _is_float(node) or any(map(_is_float, node.args)) else set()
-    return own.union(*map(_floats_behind, floats))
-
-
-def _reading_data(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors that depend on the values of an input or a weight."""
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        if not _is_number(node) and (node.op == "placeholder" or found.intersection(node.all_input_nodes)):
-            found.add(node)
-    return found
+def _results_of(function: Callable[..., Any], points: Iterable[Point]) -> list[Any]:
+    results = []
+    for point in points:
+        try:
+            result = function(*point)
+        except (ArithmeticError, ValueError, RuntimeError, TypeError):
+            result = None
+        results.append(None if isinstance(result, complex) else result)
+    return results
 
 
 def _run(component: str, result: ir.Value, feed: Mapping[ir.Value, Sequence[int]], model: ir.Model) -> Array:

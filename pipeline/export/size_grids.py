@@ -1,4 +1,4 @@
-"""Evaluating the tracer's conditions in NumPy, at more combinations of sizes than Python could go through."""
+"""Evaluating the tracer's expressions in NumPy, at more combinations of sizes than Python could go through."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import sympy
@@ -18,7 +19,10 @@ MOST_COMBINATIONS = 1 << 28
 #: So many are evaluated at once, and of those at most `_MOST_FOUND` are reported for each kind of failure.
 _BLOCK = 1 << 18
 _MOST_FOUND = 256
+#: What an expression raises that has a function with no form for arrays, or no result at some sizes.
+_NOT_FOR_ARRAYS = (ArithmeticError, AttributeError, NameError, TypeError, ValueError)
 
+Scalar = TypeVar("Scalar", bound=np.generic)
 Integers = NDArray[np.int64]
 #: For each axis, its sizes, along a dimension of its own.
 Block = Sequence[Integers]
@@ -83,8 +87,8 @@ def failing_sizes(
     """
     if math.prod(map(len, ranges)) > MOST_COMBINATIONS:
         return None
-    holds = _on_blocks(condition, places)
-    excusing = [_on_blocks(excuse, places) for excuse in excuses]
+    holds = _on_blocks(condition, places, np.bool_)
+    excusing = [_on_blocks(excuse, places, np.bool_) for excuse in excuses]
     found: set[tuple[int, ...]] = set()
     try:
         for block in _blocks(ranges):
@@ -94,22 +98,37 @@ def failing_sizes(
                 for is_excused in excusing:
                     fails &= ~is_excused(block)
                 found.update(_some_of(block, fails))
-    except (ArithmeticError, AttributeError, NameError, TypeError, ValueError):
+    except _NOT_FOR_ARRAYS:
         return None
     return sorted(found)
 
 
-def _on_blocks(condition: sympy.Basic, places: Mapping[sympy.Symbol, int]) -> Callable[[Block], NDArray[np.bool_]]:
-    # The source holds only what torch's own printer wrote.
-    source = compile(_ArrayPrinter().doprint(condition), "<condition>", "eval")
+def span_of(formula: sympy.Expr, places: Mapping[sympy.Symbol, int], ranges: Sequence[range]) -> range | None:
+    """The integers from a formula's least value to its greatest. The rest is as for `failing_sizes`."""
+    if math.prod(map(len, ranges)) > MOST_COMBINATIONS:
+        return None
+    ends = []
+    try:
+        for values in map(_on_blocks(formula, places, np.int64), _blocks(ranges)):
+            ends += [int(values.min()), int(values.max())]
+    except _NOT_FOR_ARRAYS:
+        return None
+    return range(min(ends), max(ends) + 1)
 
-    def holds(block: Block) -> NDArray[np.bool_]:
-        sizes = {str(symbol): block[places[symbol]] for symbol in condition.free_symbols}
+
+def _on_blocks(
+    expression: sympy.Basic, places: Mapping[sympy.Symbol, int], dtype: type[Scalar]
+) -> Callable[[Block], NDArray[Scalar]]:
+    # The source holds only what torch's own printer wrote.
+    source = compile(_ArrayPrinter().doprint(expression), "<sizes>", "eval")
+
+    def evaluate(block: Block) -> NDArray[Scalar]:
+        sizes = {str(symbol): block[places[symbol]] for symbol in expression.free_symbols}
         with np.errstate(divide="raise", over="raise", invalid="raise"):
             result = eval(source, _FUNCTIONS | sizes)
-        return np.broadcast_to(np.asarray(result, bool), [axis.size for axis in block])
+        return np.broadcast_to(np.asarray(result, dtype), [axis.size for axis in block])
 
-    return holds
+    return evaluate
 
 
 def _blocks(ranges: Sequence[range]) -> Iterator[Block]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline.errors import StageError
-from pipeline.export import size_arithmetic
+from pipeline.export import guards, size_arithmetic
 from pipeline.export.resizing.scaling import scaled
 from tests.export.workbench import Formula, run_module, two_sequences
 
@@ -48,6 +48,18 @@ def test_a_scale_of_two_sizes_needs_no_table(tmp_path, monkeypatch):
     monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 100)
     exported = run_module(tmp_path, of_lengths(letterbox), two_sequences, AXES, engine=False)
     for length, other in ((11, 44), (49, 58), (25, 3), (2, 60), (60, 3), (48, 9)):
+        exported.assert_matches(length=length, other=other)
+
+
+def test_a_float_of_one_integer_of_two_sizes_is_exact_for_each_of_its_values(tmp_path, monkeypatch):
+    def crops(height, width):
+        # In fp32, 50 * 0.58 is 29. Python's is less.
+        return math.floor(min(height, width) * 0.58), math.floor((height + width) ** 0.5 * 70)
+
+    monkeypatch.setattr(size_arithmetic, "_MOST_ENTRIES", 200)
+    monkeypatch.setattr(guards, "_MOST_POINTS", 100)
+    exported = run_module(tmp_path, of_lengths(crops), two_sequences, AXES, engine=False)
+    for length, other in ((50, 57), (60, 50), (2, 2), (60, 60), (21, 28)):
         exported.assert_matches(length=length, other=other)
 
 

@@ -16,6 +16,7 @@ from pipeline.contract.profiles import AxisRange
 from pipeline.contract.tensors import TensorSpec
 from pipeline.export.axes import Sizes
 from pipeline.export.guards import Domain, axes_of_symbols, function_of
+from pipeline.export.size_grids import span_of
 
 #: A number, or an expression of one symbol for each axis of the program's inputs.
 Formula: TypeAlias = int | sympy.Expr
@@ -75,7 +76,7 @@ class Formulas:
             if known == formula:
                 return name
         axes = self._axes_in([formula])
-        sizes = set(self._values(formula, axes, self._points(axes)))
+        sizes = {*self._values(formula, axes, self._points(axes)), *self._ends(formula, axes)}
         if len(sizes) == 1:
             return sizes.pop()
         (usual,) = self._values(formula, axes, [[self._domain.ranges[axis].opt for axis in axes]])
@@ -113,6 +114,14 @@ class Formulas:
         if len(self._domain.groups(axes)) < len(axes):
             return [[sizes[axis] for axis in axes] for sizes in self._domain.observed]
         return list(self._domain.product(axes))
+
+    def _ends(self, formula: sympy.Expr, axes: Sequence[str]) -> list[int]:
+        """Its least and greatest size, which a spread of points may miss."""
+        if self._domain.has_tied(axes):
+            return []
+        places = {symbol: axes.index(axis) for symbol, axis in self._axes.items() if axis in axes}
+        span = span_of(formula, places, [self._domain.ranges[axis].sizes for axis in axes])
+        return [span[0], span[-1]] if span else []
 
     def _values(self, formula: sympy.Expr, axes: Sequence[str], points: Iterable[Sequence[int]]) -> list[int]:
         function = function_of(formula, self._axes, axes)
