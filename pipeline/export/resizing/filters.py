@@ -49,6 +49,8 @@ class Side:
     new: Value
     first: Value
     count: Value
+    #: If it is known: `old` is never more than so many times `new`.
+    most_shrinking: int | None = None
 
 
 def filtered(rows: Value, side: Side, kernel: str, arithmetic: Arithmetic) -> Value:
@@ -72,6 +74,8 @@ def _weights(side: Side, first: Value | int, count: Value, kernel: str) -> tuple
     blocks = (count + (_BLOCK - 1)) // _BLOCK
     # TensorRT bounds each size by itself, so `new` must not stand both above and below the line.
     span = (_BLOCK - 1) * side.old // side.new + node("Max", 2 * radius * side.old // side.new, 2 * radius)
+    if side.most_shrinking:
+        span = node("Min", span, (_BLOCK - 1 + 2 * radius) * side.most_shrinking)
     window = node("Min", span + 3, side.old)
     wanted = clipped(reshaped(arange(blocks * _BLOCK), -1, _BLOCK, 1) + first, 0, side.new - 1)
     centres = (2 * wanted + 1) * side.old

@@ -49,6 +49,8 @@ class Geometry:
     bounds: tuple[tuple[int, int], ...] = ()
     #: The longest edge of a photo in range.
     longest: int = 0
+    #: For the height and the width: no photo in range shrinks by more than this factor, if that is known.
+    most_shrinking: tuple[int | None, ...] = (None, None)
 
     def to_text(self) -> str:
         """As an operator's argument."""
@@ -84,10 +86,12 @@ def resized_photo(image: Value, geometry: Geometry) -> tuple[Value, Value]:
         # TensorRT reserves memory by what it can tell of a size.
         new = constant(least) if least == most else clipped(new, least, most)
         if geometry.window:
-            count = geometry.window[index]
-            sides.append(Side(olds[index], new, start_of(geometry.anchor, new, count), constant(count)))
+            first = start_of(geometry.anchor, new, geometry.window[index])
+            count = constant(geometry.window[index])
         else:
-            sides.append(Side(olds[index], new, constant(0), new))
+            first = constant(0)
+            count = new
+        sides.append(Side(olds[index], new, first, count, geometry.most_shrinking[index]))
 
     height, width = sides
     levels = as_float(image)

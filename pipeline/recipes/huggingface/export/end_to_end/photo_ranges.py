@@ -98,7 +98,18 @@ def without_too_thin(rule: Rule, config: Config, ranges: Ranges, model: Ranges) 
 
 
 def bounds(rule: Rule, ranges: Ranges) -> tuple[tuple[int, int], ...]:
-    """The least and the most of the resized height and width. Among many photos, those on the rim reach both."""
+    """The least and the most of the resized height and width."""
+    return tuple((int(sizes.min()), int(sizes.max())) for sizes in resized(rule, *_extreme_photos(ranges)))
+
+
+def most_shrinking(rule: Rule, ranges: Ranges) -> tuple[int, ...]:
+    """The greatest factor by which a height shrinks, and a width, rounded up."""
+    olds = _extreme_photos(ranges)
+    return tuple(math.ceil((old / new).max()) for old, new in zip(olds, resized(rule, *olds), strict=True))
+
+
+def _extreme_photos(ranges: Ranges) -> tuple[Integers, Integers]:
+    """Heights and widths. For each length of one edge, a rule has its extremes where the other is least and most."""
     height_axis, width_axis = (ranges[name] for name in IMAGE_AXES)
     heights = np.array(height_axis.sizes)
     widths = np.array(width_axis.sizes)
@@ -109,7 +120,7 @@ def bounds(rule: Rule, ranges: Ranges) -> tuple[tuple[int, int], ...]:
     height, width = (np.concatenate(side) for side in zip(*grids, strict=True))
     ratio = height_axis.aspect_ratio or math.inf
     is_taken = np.maximum(height, width) <= ratio * np.minimum(height, width)
-    return tuple((int(sizes.min()), int(sizes.max())) for sizes in resized(rule, height[is_taken], width[is_taken]))
+    return height[is_taken], width[is_taken]
 
 
 def _ends_beside(edges: Integers, other: AxisRange) -> tuple[Integers, Integers]:

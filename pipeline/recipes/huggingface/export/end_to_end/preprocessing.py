@@ -41,9 +41,13 @@ def with_preprocessing(subject: Subject, processor: BaseImageProcessor, config: 
     if has_axes:
         ranges = photo_ranges.without_too_large(rule, config, ranges)
     ranges = photo_ranges.without_too_thin(rule, config, ranges, {})
-    bounds = photo_ranges.bounds(rule, ranges)
-    longest = max(axis.max for axis in ranges.values())
-    steps = dataclasses.replace(steps, geometry=dataclasses.replace(steps.geometry, bounds=bounds, longest=longest))
+    geometry = dataclasses.replace(
+        steps.geometry,
+        bounds=photo_ranges.bounds(rule, ranges),
+        longest=max(axis.max for axis in ranges.values()),
+        most_shrinking=photo_ranges.most_shrinking(rule, ranges),
+    )
+    steps = dataclasses.replace(steps, geometry=geometry)
 
     def run(image: Tensor) -> dict[str, Tensor]:
         return model_inputs(steps, *resized_by(steps, image))
