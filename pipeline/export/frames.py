@@ -35,9 +35,21 @@ def innermost_line(stack_trace: str | None) -> str:
     return _innermost([traceback.FrameSummary(file, int(line), "") for file, line in places])
 
 
+def is_users_line(stack_trace: str | None) -> bool:
+    """Whether `innermost_line` is in the user's own code, and not in an installed library."""
+    files = [file for file in re.findall(r'File "(.+)", line \d+', stack_trace or "") if not is_framework(file)]
+    return bool(files) and not is_installed(files[-1])
+
+
 def current_line() -> str:
     """The line of the model that is running, which may be a library's."""
     return _innermost(traceback.extract_stack())
+
+
+def current_instruction() -> int:
+    """Tells apart the calls that are written on `current_line`."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_framework(frame.f_code.co_filename))
+    return next((frame.f_lasti for frame in frames), 0)
 
 
 def _innermost(frames: Sequence[traceback.FrameSummary]) -> str:

@@ -27,7 +27,7 @@ from pipeline.errors import StageError
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import format_frame, is_framework
 from pipeline.export.size_grids import failing_sizes
-from pipeline.export.torch_private import SizePrinter
+from pipeline.export.torch_private import SizePrinter, shape_environment
 from pipeline.store.tools import is_installed
 
 #: Python goes through no more points than this: the ends, those around a guard's own constants, and a spread between.
@@ -180,6 +180,12 @@ def path_of(
         return all(condition.holds(*map(sizes.__getitem__, condition.axes)) for condition in conditions)
 
     return {axis for condition in conditions for axis in condition.axes}, is_on_path
+
+
+def branches_on_sizes(program: ExportedProgram) -> set[sympy.Basic]:
+    """The conditions on its inputs' sizes that steered a trace through the model's code."""
+    guards = _guards(shape_environment(program))
+    return {expression for expression, frame in guards if frame is not None and not is_framework(frame.filename)}
 
 
 def _skips_resizing(expression: sympy.Basic, branch: traceback.FrameSummary) -> bool:

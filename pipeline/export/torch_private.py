@@ -6,9 +6,10 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 import torch.fx.experimental._config as shapes_config
 from torch import fx
@@ -18,7 +19,7 @@ from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, has_free_unbacked_symbols
 from torch.fx.proxy import TracerBase
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -48,6 +49,37 @@ def assume(*facts: bool) -> None:
     """Correctness: the tracer can take no branch on a size that it read from a tensor, until it is told its range."""
     for fact in facts:
         torch._check(fact)
+
+
+def assume_at_most(environment: ShapeEnv, limits: Mapping[sympy.Basic, int]) -> None:
+    """Correctness: as `assume`, for the tracer's symbols. The side of a branch for no rows may work only on none."""
+    for symbol, most in limits.items():
+        environment.guard_or_defer_runtime_assert(symbol <= most if most else sympy.Eq(symbol, 0), "a branch's side")
+
+
+def shape_environment(program: ExportedProgram) -> ShapeEnv:
+    """Correctness: only there is all that the tracer has assumed."""
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    return next(value.fake_mode.shape_env for value in values if isinstance(value, fake_tensor.FakeTensor))
+
+
+def assertions_of(program: ExportedProgram) -> list[sympy.Basic]:
+    """Correctness: what the tracer could not show, and took to hold. The graph mixes these with evident ranges."""
+    assertions = shape_environment(program).deferred_runtime_asserts.values()
+    return [assertion.expr for assertion in itertools.chain(*assertions)]
+
+
+def sizes_from_values(value: object) -> list[sympy.Basic]:
+    """Correctness: the symbols that a traced value got for such sizes. Its shape lacks those that were since fixed."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return sorted(free_unbacked_symbols(value.node._expr), key=str)
+    parts = value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, list | tuple) else ()
+    return [symbol for part in parts for symbol in sizes_from_values(part)]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Correctness: it grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 @contextlib.contextmanager

@@ -13,10 +13,10 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from pipeline import cuda, patches
+from pipeline import cuda
 from pipeline.backends import arrays, graphs
 from pipeline.contract.components import ComponentSpec
-from pipeline.contract.tensors import ADD_MAX_RESULTS, TensorSpec, axes_of
+from pipeline.contract.tensors import TensorSpec, axes_of
 from pipeline.errors import EnginesmithError, StageError, summary
 from pipeline.export import (
     batch_norms,
@@ -36,13 +36,17 @@ from pipeline.export.conversions import with_dynamic_int
 from pipeline.export.frames import blame
 from pipeline.export.guards import Domain, OtherSide, check_guards, input_values
 from pipeline.export.layout import Layout, Selections
-from pipeline.export.padding import emptiness, marks, replay, suppression
+from pipeline.export.padding import marks, replay
+from pipeline.export.padding.emptiness import taking_sides
+from pipeline.export.padding.needs import needs_padding
 from pipeline.export.padding.selections import has_selections
+from pipeline.export.padding.sides import branches_of
+from pipeline.export.padding.tracing import export_with_selections
 from pipeline.export.short_cuts import OtherSides
 from pipeline.family.recording import Tensors
 
 #: The operators of ONNX that stand for a selection which is not padded.
-_SELECTING = ("NonZero", "NonMaxSuppression")
+_SELECTING = ("NonZero", "NonMaxSuppression", "Unique")
 
 
 class _Flat(nn.Module):
@@ -78,7 +82,7 @@ def trace(
         example: The inputs to trace with.
         domain: The sizes that it must accept.
         max_results: The config's.
-        earlier_branches: If the module replays part of a trace, that one's `emptiness.branches_of`.
+        earlier_branches: If the module replays part of a trace, that one's `branches_of`.
 
     Raises:
         StageError: It cannot be exported.
@@ -89,34 +93,39 @@ def trace(
         program = trace_over(flat, spec, example, domain, other_side)
         if not has_selections(program.graph_module):
             return _translated(program, module, spec, domain, other_side)
-
-        def padded(program: torch.export.ExportedProgram) -> tuple[onnx.ModelProto, Layout]:
-            with explained(spec), tracer_settings(), emptiness.assuming_some() as taken:
-                plain = replay.with_fewer_operators(program)
-            probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
-            asking = [*lines, *(branch.line for branch in taken)]
-            replayed = replay.PaddedReplay(module, plain, spec, max_results or 0, has_branches=bool(asking))
-            fixed = dataclasses.replace(spec, outputs=replayed.outputs)
-            graph, layout = _translated(trace_over(replayed, fixed, example, domain), module, fixed, domain, None)
-            selections = dataclasses.replace(layout.selections, branches=asking)
-            return graph, dataclasses.replace(layout, probes=[*probes, *layout.probes], selections=selections)
-
-        lines = [*earlier_branches, *emptiness.branches_of(program)]
-        counted = [spec.outputs[position].name for position in replay.counted_outputs(program)]
-        if counted and lines and not max_results:
-            raise StageError(
-                f"{spec.name} cannot be exported: the size of '{counted[0]}' depends on values, and its code branches "
-                f"on such a size.\n  {lines[0]}",
-                ADD_MAX_RESULTS,
-            )
-        if max_results or lines:
-            return padded(program)
+        asking = [*earlier_branches, *branches_of(program)]
+        if max_results or needs_padding(program, spec, asking):
+            return _padded(program, module, spec, example, domain, other_side, max_results, asking)
         # The table of operators has cheaper forms for many selections, and ONNX Runtime needs no fixed shapes.
+        has_fixed_outputs = not replay.counted_outputs(program)
         graph, layout = _translated(program, module, spec, domain, other_side)
-        if not counted and any(node.op_type in _SELECTING for node in graph.graph.node):
+        if has_fixed_outputs and any(node.op_type in _SELECTING for node in graph.graph.node):
             with contextlib.suppress(StageError):
-                return padded(trace_over(flat, spec, example, domain, other_side))
+                unedited = trace_over(flat, spec, example, domain, other_side)
+                return _padded(unedited, module, spec, example, domain, other_side, None, asking)
         return graph, layout
+
+
+def _padded(
+    program: torch.export.ExportedProgram,
+    module: nn.Module,
+    spec: ComponentSpec,
+    example: Tensors,
+    domain: Domain,
+    other_side: OtherSide | None,
+    max_results: int | None,
+    asking: Sequence[str],
+) -> tuple[onnx.ModelProto, Layout]:
+    """As `_translated`, through a second trace that runs the first on padded rows."""
+    with explained(spec), tracer_settings(), taking_sides(only_for_any=True) as taken:
+        plain = replay.with_fewer_operators(program)
+    probes = check_guards(spec.name, program, spec.inputs, domain, other_side)
+    asking = [*asking, *(branch.line for branch in taken)]
+    replayed = replay.PaddedReplay(module, plain, spec, max_results or 0, has_branches=bool(asking))
+    spec = dataclasses.replace(spec, outputs=replayed.outputs)
+    graph, layout = _translated(trace_over(replayed, spec, example, domain), module, spec, domain, None)
+    selections = Selections(layout.selections.lines, asking)
+    return graph, dataclasses.replace(layout, probes=[*probes, *layout.probes], selections=selections)
 
 
 def _translated(
@@ -179,19 +188,11 @@ def _export(flat: nn.Module, spec: ComponentSpec, domain: Domain, example: Tenso
     )
 
     def export() -> torch.export.ExportedProgram:
-        with (
-            tracer_settings(),
-            torch_private.every_line_of_the_model(),
-            caught_errors.raised_again(),
-            patches.applied(patches.BATCHED_NMS, suppression.as_one_operator),
-            emptiness.assuming_some() as taken,
-        ):
-            program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
-        emptiness.note_branches(spec.name, taken, program)
-        return program
+        with tracer_settings(), torch_private.every_line_of_the_model(), caught_errors.raised_again():
+            return torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
 
     with explained(spec):
-        return emptiness.with_dynamic_len(export)
+        return export_with_selections(spec.name, export)
 
 
 def untraced(module: nn.Module, spec: ComponentSpec, graph: ir.Model) -> tuple[onnx.ModelProto, Layout]:

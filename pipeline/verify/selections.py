@@ -23,6 +23,7 @@ from pipeline.export import precision
 from pipeline.export.guards import spread
 from pipeline.export.layout import Layout
 from pipeline.export.padding.forcing import Forced, Forcing, ForcingPyTorch, force_graph
+from pipeline.export.padding.questions import CountingMasks
 from pipeline.export.ranking.components import ranked
 from pipeline.export.reference import REFUSALS
 from pipeline.runtime.values import has_failed
@@ -110,6 +111,14 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
     Raises:
         VerificationError: They differ, or there is no way to see a result.
     """
+    questions = CountingMasks([*selecting.branches, *selecting.lines])
+    with questions:
+        _compare(selecting, samples, chosen, questions)
+
+
+def _compare(
+    selecting: Selecting, samples: Sequence[Sample], chosen: Mapping[str, float], questions: CountingMasks
+) -> None:
     name = selecting.spec.name
     sample = max(samples, key=lambda sample: sum(value.size for value in sample.outputs.values()))
     comparison = _Comparison(selecting, sample, samples, chosen)
@@ -117,7 +126,10 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
     # A selection that only steers a branch is not in the graph. Nor is one in a program's component.
     if selecting.branches or selecting.takes_padded_rows:
         comparison.expected(watch)
-    lines = list(dict.fromkeys([*selecting.lines, *watch.lines]))
+    groups = _with_equal_masks([*selecting.lines, *watch.lines], watch)
+    # The graph uses a mask as it is if the code only asks `mask.any()`, and selects no rows with it.
+    groups = [group for group in groups if not set(group) <= questions.asked - set(selecting.lines)]
+    lines = [line for group in groups for line in group]
     unseen = [output.name for output in selecting.spec.outputs if _is_always_empty(output, samples)]
     some = _compare_some(comparison, lines, unseen)
     if unseen and some is None:
@@ -128,7 +140,7 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
         )
     emptied: list[Forcing] = [dict.fromkeys(lines, ("none",))]
     if selecting.branches:
-        emptied += _emptied_alone(lines, selecting.lines, watch, some or {})
+        emptied += _emptied_alone(groups, selecting.lines, watch, some or {})
     for forcing in emptied:
         fault = comparison.fault_without_rows({**(some or {}), **forcing})
         if fault and selecting.branches:
@@ -136,8 +148,7 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             raise VerificationError(
                 f"{name} cannot be exported: where it finds nothing, it does not give what its usual code would on no "
                 f"rows ({fault}).{places}",
-                "Give empty tensors there, and select rows that belong together with one mask that is computed once. "
-                "Or write that branch with torch.where.",
+                "Give empty tensors there, or write that branch with torch.where.",
             )
         if fault:
             raise VerificationError(
@@ -146,13 +157,24 @@ def compare_selections(selecting: Selecting, samples: Sequence[Sample], chosen: 
             )
 
 
+def _with_equal_masks(lines: Sequence[str], watch: ForcingPyTorch) -> list[list[str]]:
+    """The lines in groups that are emptied together, since the code may compute one mask on several."""
+    groups: dict[object, list[str]] = {}
+    for line in dict.fromkeys(lines):
+        groups.setdefault(watch.masks_of(line) or line, []).append(line)
+    return list(groups.values())
+
+
 def _emptied_alone(
-    lines: Sequence[str], in_graph: Sequence[str], watch: ForcingPyTorch, some: Forcing
+    groups: Sequence[Sequence[str]], in_graph: Sequence[str], watch: ForcingPyTorch, some: Forcing
 ) -> Iterator[Forcing]:
-    """Each line, and single runs of a line. Only then does a `break` show, or a `return` that drops other rows."""
-    for line in lines:
-        if len(lines) > 1:
-            yield {line: ["none"]}
+    """Each group, and single runs of a line. Only then does it show what fails on no rows outside a branch."""
+    for group in groups:
+        if len(groups) > 1:
+            yield dict.fromkeys(group, ("none",))
+        if len(group) > 1:
+            continue
+        (line,) = group
         runs = watch.runs_of(line)
         total = watch.lines.count(line)
         # The graph's selections must be known to stand for PyTorch's, one by one.

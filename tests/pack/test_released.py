@@ -4,6 +4,7 @@ import runpy
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -12,6 +13,7 @@ from transformers import GPT2LMHeadModel
 from pipeline import load_bundle
 from pipeline.backends.protocol import LoadOptions
 from pipeline.contract.metadata import Metadata
+from pipeline.errors import InputError
 from pipeline.pack.write import pack, unpack
 from pipeline.recipes.huggingface.runtime.engines import Engines
 from pipeline.recipes.huggingface.runtime.generating.decoders import decoder_of
@@ -81,6 +83,17 @@ def test_a_stored_pack_generates_with_its_cache(schema):
     replayed = replay_bundle(open_bundle(FIXTURES / schema / "model.espack"), LoadOptions())["model"]
     sizes = [sample["sizes"] for sample in replayed["samples"]]
     assert (2, 1, 7) in [(size["batch"], size["seq_len"], size["past_len"]) for size in sizes]
+
+
+def test_a_stored_pack_with_padded_outputs_gives_the_true_rows():
+    with load_bundle(FIXTURES / "padded/model.espack") as bundle:
+        outputs = bundle.run({"x": np.float32([[0, 2, 0, 0, 3, 0]])})
+        found = {name: value.tolist() for name, value in outputs.items()}
+        assert found == {"places": [1, 4], "heights": [2, 3], "total": [5]}
+        assert bundle.run({"x": np.zeros((1, 6), np.float32)})["places"].shape == (0,)
+        with pytest.raises(InputError, match="has 6 results"):
+            bundle.run({"x": np.full((1, 6), 2, np.float32)})
+    assert replay_bundle(open_bundle(FIXTURES / "padded/model.espack"), LoadOptions())["model"]["samples"]
 
 
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="this is not a Git checkout")

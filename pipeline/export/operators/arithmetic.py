@@ -65,7 +65,8 @@ def floor_divide(self: Tensor, other: Tensor | float) -> Tensor | NotImplemented
     """The stock form rounds the quotient of floats down, and PyTorch takes the remainder off first: `1 // 0.1` is 9."""
     dividend, divisor = as_tensors(self, other)
     if not dividend.is_floating_point():
-        return NotImplemented
+        # The stock form takes no number as the dividend.
+        return NotImplemented if isinstance(self, Tensor) else dividend // divisor
     rest = dividend.fmod(divisor)
     is_below = (rest != 0) & ((rest < 0) != (divisor < 0))
     return torch.where(

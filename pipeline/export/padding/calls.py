@@ -102,12 +102,7 @@ class Call:
         return int(self.arguments.get("dim", default)) % max(self.operand().tensor.ndim, 1)
 
     def dims(self) -> list[int]:
-        """The dimensions that a reduction reads across."""
-        rank = self.operand().tensor.ndim
-        dims = self.arguments.get("dim", self.arguments.get("dims"))
-        if isinstance(dims, int):
-            return [dims % rank]
-        return [dim % rank for dim in dims] if dims else list(range(rank))
+        return dims_of(self.node)
 
     def run(self, first: object = None, /, **changed: object) -> Any:
         """Call the operator on the padded tensors, with its first argument or others changed.
@@ -147,6 +142,16 @@ class Call:
 
 def shape_of(node: fx.Node) -> list[sympy.Basic]:
     return [formula_of(size) for size in value_of(node).shape]
+
+
+def dims_of(reduction: fx.Node) -> list[int]:
+    """The dimensions that a reduction reads across."""
+    rank = value_of(operand_of(reduction, 0)).ndim
+    arguments = torch_private.named_arguments(reduction)
+    dims = arguments.get("dim", arguments.get("dims"))
+    if isinstance(dims, int):
+        dims = [dims]
+    return [dim % rank for dim in dims] if dims and rank else list(range(rank))
 
 
 def require(condition: Tensor, message: str) -> None:

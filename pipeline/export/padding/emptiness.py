@@ -1,71 +1,120 @@
-"""Tracing code that asks how many rows were found: `if boxes.numel() == 0`, and `len(boxes)`.
+"""Tracing code that branches on how many rows were found: `if boxes.numel() == 0`, or `if len(boxes) > 300`.
 
-The trace takes the side for "some". Verification then shows that this side gives the other's answer for none.
+The usual trace takes the side for many rows. `sides` traces the side for few too, and shows that the two agree.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
-import traceback
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
-from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import (
-    GuardOnDataDependentSymNode,
-    statically_known_false,
-    statically_known_true,
-)
+from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
 
 from pipeline import patches
-from pipeline.errors import StageError
-from pipeline.export.frames import current_line, is_framework
-from pipeline.export.padding.selections import counted_symbols, shortened_symbols
+from pipeline.export import torch_private
+from pipeline.export.frames import current_instruction, current_line
 
-T = TypeVar("T")
-_BRANCHES = "branches on whether something was found"
+#: A branch's line, and its instruction among those of that line's function.
+Place = tuple[str, int]
+#: A place, and which of its runs, or with `None` all of them.
+Flip = tuple[Place, int | None]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A condition that has one value for few rows, and the other for more."""
+
+    #: The most that each size can be on the side for few.
+    limits: Mapping[sympy.Basic, int]
+    answer_for_many: bool
+
+    @property
+    def asks_for_any(self) -> bool:
+        return not any(self.limits.values())
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One that was taken as if something had been found."""
+    """One run of a branch in a trace."""
 
-    line: str
-    #: The tracer's node of its condition.
-    condition: Any
+    place: Place
+    #: How often the trace had come to that place before.
+    turn: int
+    threshold: Threshold
+    #: Whether the trace took the side for few rows.
+    is_flipped: bool
+
+    @property
+    def line(self) -> str:
+        return self.place[0]
 
 
-def answer_for_some(condition: sympy.Basic) -> bool | None:
-    """A condition's value, if that is the same for any number of rows but none."""
+def threshold_of(condition: sympy.Basic) -> Threshold | None:
+    """`None` unless a condition compares one size with a number, or asks whether some sizes are all zero."""
     if not isinstance(condition, sympy.core.relational.Relational):
         return None
-    total, limit = condition.args if condition.rhs.is_Integer else condition.args[::-1]
-    kinds = {type(part).__name__ for part in sympy.preorder_traversal(total) if part.args}
-    grows = kinds <= {"Add", "Mul", "Min"} and all(number > 0 for number in total.atoms(sympy.Number))
-    if not (grows and limit in (0, 1)):
+    total, number = condition.args if condition.rhs.is_Integer else condition.args[::-1]
+    if not number.is_Integer or number < 0:
         return None
-    none, one, many = (bool(condition.xreplace({total: sympy.Integer(size)})) for size in (0, 1, 2))
-    return one if none != one == many else None
+    sizes = range(max(number - 1, 0), number + 2)
+    answers = [bool(condition.xreplace({total: sympy.Integer(size)})) for size in sizes]
+    few = [size for size, answer in zip(sizes, answers, strict=True) if answer != answers[-1]]
+    if sizes[0] not in few:
+        return None
+    most = max(few)
+    # `rows[:300]` has few rows just where `rows` has.
+    uncut = [part for part in total.args if not (part.is_Integer and part > most)]
+    if type(total).__name__ == "Min" and len(uncut) == 1:
+        total = uncut[0]
+    if not (total.is_Symbol or (most == 0 and _is_zero_only_for_zeros(total))):
+        return None
+    return Threshold(dict.fromkeys(total.free_symbols, most), answers[-1])
+
+
+def _is_zero_only_for_zeros(total: sympy.Basic) -> bool:
+    kinds = {type(part).__name__ for part in sympy.preorder_traversal(total) if part.args}
+    if not kinds <= {"Add", "Mul", "Min"} or any(number <= 0 for number in total.atoms(sympy.Number)):
+        return False
+    zeros = dict.fromkeys(total.free_symbols, sympy.Integer(0))
+    return total.xreplace(zeros) == 0 and all(total.xreplace(zeros | {symbol: sympy.Integer(1)}) for symbol in zeros)
 
 
 @contextlib.contextmanager
-def assuming_some() -> Iterator[list[Branch]]:
-    """Within the block, the tracer takes such branches, and learns nothing from them. Gives those that it took."""
+def taking_sides(flips: Collection[Flip] = (), *, only_for_any: bool = False) -> Iterator[list[Branch]]:
+    """Within the block, the tracer takes the side for many rows of each branch, and learns nothing from that.
+
+    Args:
+        flips: Where it takes the side for few, and learns that they are few.
+        only_for_any: Whether to leave the branches that ask for more than "any" to the tracer, which refuses them.
+
+    Yields:
+        The branches that it took, without those that ask the same as an earlier one.
+    """
     branches: list[Branch] = []
+
+    def answer(condition: Any, threshold: Threshold) -> bool:
+        if any(branch.threshold.limits == threshold.limits and not branch.is_flipped for branch in branches):
+            return threshold.answer_for_many
+        place = current_line(), current_instruction()
+        turn = sum(branch.place == place for branch in branches)
+        is_flipped = (place, turn) in flips or (place, None) in flips
+        branches.append(Branch(place, turn, threshold, is_flipped))
+        if is_flipped:
+            torch_private.assume_at_most(condition.shape_env, threshold.limits)
+        return threshold.answer_for_many != is_flipped
 
     def answering(original: Any) -> property:
         # A wrapper would lie on the stack, where the tracer looks for the line of each guard.
         def guard_bool(condition: Any) -> Callable[..., bool]:
-            answer = _open_answer(condition)
-            if answer is None:
+            threshold = _open_threshold(condition)
+            if threshold is None or (only_for_any and not threshold.asks_for_any):
                 return original.__get__(condition)
-            branches.append(Branch(current_line(), condition))
-            return lambda *_: answer
+            return lambda *_: answer(condition, threshold)
 
         return property(guard_bool)
 
@@ -73,70 +122,14 @@ def assuming_some() -> Iterator[list[Branch]]:
         yield branches
 
 
-def _open_answer(condition: Any) -> bool | None:
-    """The answer for "some", unless the tracer knows it, or will make an assertion of it."""
+def _open_threshold(condition: Any) -> Threshold | None:
+    """That of a condition, unless the tracer knows the answer, or will make an assertion of it."""
     if condition.has_hint():
         return None
-    answer = answer_for_some(condition.expr)
+    threshold = threshold_of(condition.expr)
     ranges = [condition.shape_env.var_to_range[symbol] for symbol in condition.expr.free_symbols]
-    if answer is None or any(known.lower < 0 for known in ranges):
+    if threshold is None or any(known.lower < 0 for known in ranges):
         return None
     value = torch.SymBool(condition)
     is_known = statically_known_true(value) or statically_known_false(value)
-    return None if is_known or re.search(r":\d+ +assert\b", current_line()) else answer
-
-
-def note_branches(name: str, branches: Sequence[Branch], program: ExportedProgram) -> None:
-    """Keep the branches' lines with their trace.
-
-    Raises:
-        StageError: One is on a number that emptying the selections would not prove.
-    """
-    counted = counted_symbols(program.graph) if branches else set()
-    shortened = shortened_symbols(program.graph) if branches else set()
-    for branch in branches:
-        if not branch.condition.expr.free_symbols <= counted:
-            raise StageError(
-                f"{name} cannot be exported: its Python code branches on, or reads, the values of a tensor.\n"
-                f"  {branch.line}",
-                "Write that with torch.where or other tensor operations.",
-            )
-        if branch.condition.expr.free_symbols & shortened:
-            raise StageError(
-                f"{name} cannot be exported: it branches on the size of a part of the rows that it selects.\n"
-                f"  {branch.line}",
-                "Ask only whether the selection itself is empty, or write that branch with torch.where.",
-            )
-    program.graph_module.meta[_BRANCHES] = [branch.line for branch in branches]
-
-
-def branches_of(program: ExportedProgram) -> list[str]:
-    """The lines that ask whether a selection found anything. The trace has only their sides for "yes"."""
-    return list(program.graph_module.meta[_BRANCHES])
-
-
-def with_dynamic_len(export: Callable[[], T]) -> T:
-    """Trace again for each module that calls `len` on selected rows. Python makes its own give a plain number."""
-    with contextlib.ExitStack() as stack:
-        while True:
-            try:
-                return export()
-            except GuardOnDataDependentSymNode as error:
-                scope = _scope_calling_len(error)
-                if scope is None or "len" in scope:
-                    raise
-                scope["len"] = _len
-                stack.callback(scope.pop, "len")
-
-
-def _scope_calling_len(error: BaseException) -> dict[str, object] | None:
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        file = frame.f_code.co_filename
-        if not is_framework(file):
-            line = traceback.FrameSummary(file, number, "").line or ""
-            return frame.f_globals if re.search(r"(?<![\w.])len\(", line) else None
-    return None
-
-
-def _len(value: Sized) -> int:
-    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
+    return None if is_known or re.search(r":\d+ +assert\b", current_line()) else threshold

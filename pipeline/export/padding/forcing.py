@@ -14,7 +14,7 @@ from onnx import helper
 from torch import Tensor
 
 from pipeline.export import torch_private
-from pipeline.export.frames import current_line, is_framework
+from pipeline.export.frames import current_instruction, current_line
 
 #: What a selection gives: `none`, a number of first rows wherever its mask selects none, or with `None` its own rows.
 Forced = Literal["none"] | int | None
@@ -119,6 +119,11 @@ class ForcingPyTorch(torch_private.DispatchMode):
         """That of each selection so far."""
         return [selection.line for selection in self._seen]
 
+    def masks_of(self, line: str) -> frozenset[bytes]:
+        """The values of the masks that a line has selected with."""
+        masks = [selection.values for selection in self._seen if selection.line == line]
+        return frozenset(mask.bool().cpu().numpy().tobytes() for mask in masks)
+
     def runs_of(self, line: str) -> int:
         """How often a line has run, as in a loop or in a function that is called twice."""
         instructions = [selection.instruction for selection in self._seen if selection.line == line]
@@ -164,7 +169,5 @@ class ForcingPyTorch(torch_private.DispatchMode):
             if selection.mask is mask and selection.values.equal(mask):
                 return selection
         line = current_line()
-        frames = (frame for frame, _ in traceback.walk_stack(None) if not is_framework(frame.f_code.co_filename))
-        instruction = next((frame.f_lasti for frame in frames), 0)
-        self._seen.append(_Selection(mask, mask.clone(), line, instruction, self.lines.count(line)))
+        self._seen.append(_Selection(mask, mask.clone(), line, current_instruction(), self.lines.count(line)))
         return self._seen[-1]

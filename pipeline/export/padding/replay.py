@@ -27,9 +27,9 @@ from pipeline.export.intervals import intervals_of, name_of, value_of
 from pipeline.export.lookups import lookups_of
 
 # Importing a module enters its rules in the table.
-from pipeline.export.padding import index_rules, layout_rules, reduction_rules, row_rules, suppression  # noqa: F401
+from pipeline.export.padding import index_rules, joins, layout_rules, reduction_rules, row_rules, suppression  # noqa: F401
 from pipeline.export.padding.calls import Call, Replay, require, rule_of, shape_of
-from pipeline.export.padding.emptiness import answer_for_some
+from pipeline.export.padding.emptiness import threshold_of
 from pipeline.export.padding.selections import counted_symbols, is_selection, symbols_in
 from pipeline.export.padding.sizes import SYMBOLIC, NoRule, formula_of
 from pipeline.export.padding.tensors import Padded, resized
@@ -220,13 +220,19 @@ def _check(asserted: Any, replay: Replay) -> None:
     if not sizes.is_counted(condition):
         torch_private.assume(replay.values.get(asserted, asserted))
         return
-    if replay.has_branches and answer_for_some(condition):
-        return
+    for part in sympy.And.make_args(condition):
+        if _may_fail(part, replay):
+            require(sizes.value(part), "an assertion on the number of selected rows")
+
+
+def _may_fail(condition: sympy.Basic, replay: Replay) -> bool:
+    threshold = threshold_of(condition)
+    if replay.has_branches and threshold and threshold.asks_for_any and threshold.answer_for_many:
+        return False
     if isinstance(condition, sympy.Le | sympy.Ge):
         with contextlib.suppress(NoRule):
-            if statically_known_true(sizes.bound(condition.lts - condition.gts) <= 0):
-                return
-    require(sizes.value(condition), "an assertion on the number of selected rows")
+            return not statically_known_true(replay.sizes.bound(condition.lts - condition.gts) <= 0)
+    return True
 
 
 def _settled(result: Any, traced: Any, replay: Replay) -> Any:

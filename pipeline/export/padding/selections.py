@@ -6,11 +6,12 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from pipeline.export import torch_private
 from pipeline.export.intervals import name_of, value_of
 from pipeline.export.padding.sizes import SYMBOLIC, formula_of
 
-_SELECTING = frozenset({"nonzero", "nonzero_numpy", "argwhere", "masked_select", "nms", "batched_nms", "first_rows"})
+#: Each gives one row for each place that its mask has set.
+_BY_A_MASK = ("index", "nonzero", "nonzero_numpy", "argwhere", "where")
+_SELECTING = frozenset({*_BY_A_MASK, "masked_select", "nms", "batched_nms", "_unique2", "first_rows"})
 
 
 def is_selection(node: fx.Node) -> bool:
@@ -18,7 +19,16 @@ def is_selection(node: fx.Node) -> bool:
     name = name_of(node)
     if name == "index":
         return any(value_of(index).dtype in (torch.bool, torch.uint8) for index in node.all_input_nodes[1:])
-    return name in _SELECTING or (name == "where" and len(node.args) == 1)
+    return len(node.args) == 1 if name == "where" else name in _SELECTING
+
+
+def mask_of(node: fx.Node) -> fx.Node | None:
+    """The mask, if a node gives one row for each place that a mask has set."""
+    name = name_of(node)
+    if not (name in _BY_A_MASK and is_selection(node)):
+        return None
+    masks = node.all_input_nodes[1:] if name == "index" else node.all_input_nodes
+    return masks[0] if len(masks) == 1 else None
 
 
 def has_selections(module: fx.GraphModule) -> bool:
@@ -48,37 +58,6 @@ def counted_symbols(graph: fx.Graph) -> set[sympy.Basic]:
         if is_selection(node) or counted & symbols_in(operands) or (is_block and _block_selects(node)):
             counted |= new
     return counted
-
-
-def shortened_symbols(graph: fx.Graph) -> set[sympy.Basic]:
-    """The counted sizes that may be zero though every selection has found something, as that of `rows[1:]`."""
-    counted = counted_symbols(graph)
-    seen: set[sympy.Basic] = set()
-    shortened: set[sympy.Basic] = set()
-    for node in graph.nodes:
-        new = (symbols_in(value_of(node)) & counted) - seen
-        seen |= new
-        if not new:
-            continue
-        operands = node.all_input_nodes
-        is_block = any(operand.op == "get_attr" for operand in operands)
-        keeps_a_row = is_selection(node) or is_block or _is_slice_from_the_front(node)
-        if not keeps_a_row or (not is_selection(node) and shortened & symbols_in(list(map(value_of, operands)))):
-            shortened |= new
-    return shortened
-
-
-def _is_slice_from_the_front(node: fx.Node) -> bool:
-    """Whether a node is a slice that has the first row, even where each selection has found only one."""
-    if name_of(node) != "slice":
-        return False
-    arguments = torch_private.named_arguments(node)
-    if arguments["start"] not in (None, 0):
-        return False
-    if arguments["end"] is None:
-        return True
-    end = formula_of(value_of(arguments["end"]))
-    return bool(end.xreplace(dict.fromkeys(end.free_symbols, sympy.Integer(1))) >= 1)
 
 
 def _block_selects(node: fx.Node) -> bool:

@@ -64,12 +64,17 @@ def resized(tensor: Tensor, dim: int, size: int) -> Tensor:
 
 
 def places_of(mask: Tensor) -> Padded:
-    """The indices at which a flat mask is set. Each goes to the slot of its rank, and all others to a spare one."""
-    size = mask.shape[0]
+    """The indices at which a flat mask is set."""
+    return Padded(places_along(mask, 0), {0: mask.to(torch.int32).sum()})
+
+
+def places_along(mask: Tensor, dim: int) -> Tensor:
+    """The indices along a dimension at which a mask is set. Each goes to the slot of its rank, or to a spare one."""
+    size = mask.shape[dim]
     ones = mask.to(torch.int32)
-    slots = (ones.cumsum(0, dtype=torch.int32) * ones).long().clamp(0, size)
-    places = torch.zeros(size + 1, dtype=torch.int64).scatter(0, slots, torch.arange(size))
-    return Padded(places[1:], {0: ones.sum()})
+    slots = (ones.cumsum(dim, dtype=torch.int32) * ones).long().clamp(0, size)
+    places = torch.zeros(*mask.shape[:dim], size + 1, *mask.shape[dim + 1 :], dtype=torch.int64)
+    return places.scatter(dim, slots, positions(size, dim, mask.ndim).expand(mask.shape)).narrow(dim, 1, size)
 
 
 def extreme(dtype: torch.dtype, *, is_greatest: bool) -> float:

@@ -22,8 +22,9 @@ from pipeline.contract.tensors import TensorSpec, counts_of
 from pipeline.export import reference, torch_private, trace
 from pipeline.export.frames import blame
 from pipeline.export.guards import Probe, check_guards, function_of
-from pipeline.export.padding import emptiness
 from pipeline.export.padding.between import with_true_rows
+from pipeline.export.padding.emptiness import taking_sides
+from pipeline.export.padding.sides import branches_of
 from pipeline.export.program import texts
 from pipeline.export.program.constants import RealConstants
 from pipeline.export.program.given_graphs import output_ranges
@@ -44,12 +45,13 @@ _results: list[list[tuple[Shape, torch.dtype]]] = []
 
 
 @torch.library.custom_op("enginesmith::opaque", mutates_args=())
-def _opaque(operands: list[Tensor], index: int) -> list[Tensor]:
+def _opaque(operands: list[Tensor], index: int, name: str) -> list[Tensor]:
+    """The name tells apart the calls of two traces, which may have taken different sides of a branch."""
     raise NotImplementedError("it is only ever traced")
 
 
 @_opaque.register_fake
-def _(operands: list[Tensor], index: int) -> list[Tensor]:
+def _(operands: list[Tensor], index: int, name: str) -> list[Tensor]:
     new_size = torch.library.get_ctx().new_dynamic_size
     # By identity: two axes may have equal ranges.
     ranged: dict[int, torch.SymInt] = {}
@@ -109,7 +111,7 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
     # This second trace takes longer than the first.
     if any(node.op == "get_attr" or _writes_in_place(node) for node in exported.graph.nodes):
         exported.example_inputs = None  # Or its guards would run as Python.
-        with trace.explained(spec), trace.tracer_settings(), emptiness.assuming_some():
+        with trace.explained(spec), trace.tracer_settings(), taking_sides(only_for_any=True):
             functional = exported.run_decompositions({})
     probes = check_guards(BETWEEN, exported, spec.inputs, domain)
     return WholeTrace(
@@ -117,7 +119,7 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
         tracing.sites,
         tracing.outputs,
         probes,
-        emptiness.branches_of(exported),
+        branches_of(exported),
         _ranges_in(functional.graph),
     )
 
@@ -270,7 +272,7 @@ class _Tracing:
     ) -> list[Tensor]:
         self.sites.append(site)
         _results.append(results)
-        return OPAQUE(operands, len(self.sites) - 1)
+        return OPAQUE(operands, len(self.sites) - 1, site.distribution if isinstance(site, Noise) else site.name)
 
     def _assert_generators_stand(self) -> None:
         """What they gave would be baked into the graph."""

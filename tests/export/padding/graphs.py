@@ -1,7 +1,10 @@
 """A function of tensors as a padded graph in ONNX Runtime, without the steps of a whole build."""
 
+import copy
+
 import numpy as np
 import torch
+from onnx import helper
 
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
@@ -23,6 +26,37 @@ def with_positive_rows(length, count):
     return x
 
 
+def with_ties_reversed(model):
+    """A copy in which the last of equal values wins, as it may in TensorRT."""
+    nodes = []
+
+    def add(operator, *operands, **attributes):
+        nodes.append(helper.make_node(operator, operands, [f"reversed/{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    model = copy.deepcopy(model)
+    for node in model.graph.node:
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if node.op_type == "TopK":
+            axis = add("Constant", value_ints=[attributes.get("axis", -1)])
+            back = add("Constant", value_ints=[-1])
+            last = add("Add", add("Gather", add("Shape", node.input[0]), axis), back)
+            node.input[0] = add("Slice", node.input[0], back, add("Constant", value_ints=[-(2**62)]), axis, back)
+            places = node.output[1]
+            node.output[1] = f"{places}/reversed"
+            nodes += [node, helper.make_node("Sub", [last, node.output[1]], [places])]
+        elif node.op_type in ("ArgMax", "ArgMin"):
+            nodes.append(
+                helper.make_node(node.op_type, node.input, node.output, **attributes | {"select_last_index": 1})
+            )
+        else:
+            nodes.append(node)
+    graph = helper.make_graph(nodes, "reversed", [], [])
+    del model.graph.node[:]
+    model.graph.node.extend(graph.node)
+    return model
+
+
 class PaddedGraph:
     """Of `function(model, x)`, for an `x` of `LENGTH` rows, or with `is_dynamic` of 1 to 12."""
 
@@ -41,7 +75,10 @@ class PaddedGraph:
         self.graph, self.layout = trace.trace(self.model, spec, example, domain, max_results)
         self.operators = {node.op_type for node in self.graph.graph.node}
         self.spec = ComponentSpec("model", "model.onnx", "model.engine", "fp32", inputs, self.layout.outputs, call=call)
-        self.run = run_with_model_weights(self.spec, self.graph, self.model, self.layout.slots)
+        self.run = run_with_model_weights(self.spec, copy.deepcopy(self.graph), self.model, self.layout.slots)
+
+    def reverse_ties(self):
+        self.run = run_with_model_weights(self.spec, with_ties_reversed(self.graph), self.model, self.layout.slots)
 
     def expected(self, x):
         with torch.no_grad():

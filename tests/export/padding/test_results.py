@@ -117,13 +117,18 @@ def test_a_branch_for_no_results_builds_for_rtx(tmp_path):
 
 
 def test_a_branch_that_gives_something_else_for_no_results_is_refused(tmp_path):
-    with pytest.raises(VerificationError, match=r"(?s)where it finds nothing.*if not rows.numel\(\)"):
+    with pytest.raises(StageError, match=r"(?s)Where it finds nothing.*if not rows.numel\(\)"):
         built(tmp_path, centred(1))
 
 
-def test_a_selection_that_only_steers_a_branch_is_emptied_too(tmp_path):
-    with pytest.raises(VerificationError, match="where it finds nothing"):
-        built(tmp_path, lambda _, x: x * 2 if x[x > 0].numel() else x)
+def test_what_fails_on_no_rows_outside_a_branch_is_not_made_up(tmp_path):
+    def function(_, x):
+        first = x[x[..., 0] > 0]
+        second = x[x[..., 1] > 0]
+        return first / second.max() if len(first) else first
+
+    with pytest.raises(VerificationError, match="no result in PyTorch"):
+        built(tmp_path, function, max_results=20)
 
 
 def by_column(*, stops):
@@ -142,7 +147,7 @@ def by_column(*, stops):
 
 
 def test_a_loop_that_stops_at_the_first_empty_selection_is_refused(tmp_path):
-    with pytest.raises(VerificationError, match=r"(?s)where it finds nothing.*and stops"):
+    with pytest.raises(StageError, match=r"(?s)Where it finds nothing.*and stops"):
         built(tmp_path, by_column(stops=True), max_results=200)
 
 
@@ -196,4 +201,4 @@ def test_a_program_that_branches_on_a_components_rows_is_compared_without_any(tm
         return rows * 2 if len(rows) else x.new_ones(1, 6)
 
     exported = models.build(tmp_path, function, batch, {}, layers={"step": Selecting()}, max_results=20)
-    assert "where it finds nothing" in models.program_in(exported).reason
+    assert "Where it finds nothing" in models.program_in(exported).reason

@@ -35,6 +35,7 @@ def row_by_row(model, x):
         model.mix(chosen).softmax(1),
         chosen[:, 0].log(),
         (whole + 100) // whole,
+        100 // whole,
         planes,
         stacked,
         model.table(whole % 5),
@@ -71,6 +72,11 @@ def rankings(_, x):
     return best, chosen[places], *chosen[:, 2].sort(), chosen[chosen[:, 3].argsort(descending=True)[:4]], chosen.flip(0)
 
 
+def distinct(_, x):
+    labels = x[x[:, 0] > 0][:, 1:3].round().long()
+    return labels[:, 0].unique(), *labels.unique(return_inverse=True, return_counts=True), x.round().unique()
+
+
 def layouts(_, x):
     first = x[x[:, 0] > 0]
     second = x[x[:, 1] > 0]
@@ -103,7 +109,7 @@ LAYERS = {"conv": nn.Conv2d(1, 2, 1), "norm": nn.BatchNorm2d(2), "table": nn.Emb
         rankings,
         layouts,
         writes,
-        *(pytest.param(slow, marks=pytest.mark.slow) for slow in (selections, row_by_row)),
+        *(pytest.param(slow, marks=pytest.mark.slow) for slow in (selections, row_by_row, distinct)),
     ],
 )
 def test_padded_rows_give_pytorchs_answer(function):
@@ -111,6 +117,8 @@ def test_padded_rows_give_pytorchs_answer(function):
     assert "NonZero" not in graph.operators
     for count in (0, 1, 2, 5, LENGTH):
         graph.assert_matches(with_positive_rows(LENGTH, count))
+    graph.reverse_ties()
+    graph.assert_matches(with_positive_rows(LENGTH, 5))
 
 
 @pytest.mark.slow
@@ -126,6 +134,24 @@ def test_what_pytorch_refuses_on_no_rows_fails():
     for count in (1, 4, LENGTH):
         graph.assert_matches(with_positive_rows(LENGTH, count))
     assert graph.fails(with_positive_rows(LENGTH, 0))
+
+
+def test_the_padding_never_wins_a_tie_with_a_true_row():
+    def masked(_, x):
+        chosen = x[x[:, 0] > 0]
+        scores = chosen[:, 1].masked_fill(chosen[:, 1] < 0.5, -torch.inf)
+        places = scores.topk(min(4, len(scores))).indices
+        named = places.max(), scores.argmax(), (-scores).min(0).indices
+        in_order = scores.sort(stable=True, descending=True).indices
+        return torch.stack(named) < len(scores), chosen[scores.argsort(descending=True)].sum(0), in_order
+
+    graph = PaddedGraph(masked)
+    graph.reverse_ties()
+    for count in (1, 3, 6, LENGTH):
+        x = with_positive_rows(LENGTH, count)
+        graph.assert_matches(x)
+        x[:, 1] = 0
+        graph.assert_matches(x)
 
 
 def test_assertions_on_a_count_are_computed():
@@ -163,6 +189,38 @@ def test_two_selections_that_meet_must_be_of_one_size():
         graph.run({"x": with_positive_rows(LENGTH, 7).numpy()})
 
 
+def asserted(_, x):
+    chosen = x[x[:, 0] > 0]
+    torch._check(chosen.shape[0] == 6)
+    return chosen[chosen[:, 1] > 0] / chosen.shape[0]
+
+
+@pytest.mark.parametrize("function", [asserted, lambda _, x: x[x > 0] - x[x[:, 0] > 0].max()])
+def test_what_pytorch_checks_of_a_count_needs_the_key(function):
+    with pytest.raises(StageError, match="Add the line `max_results"):
+        PaddedGraph(function, max_results=None)
+
+
+def test_an_assertion_on_a_count_is_computed_for_fixed_outputs_without_the_key():
+    def total(_, x):
+        chosen = x[x[:, 0] > 0]
+        torch._check(chosen.shape[0] < 8)
+        return chosen.sum()
+
+    graph = PaddedGraph(total, max_results=None)
+    graph.assert_matches(with_positive_rows(LENGTH, 7))
+    assert graph.fails(with_positive_rows(LENGTH, 8))
+
+
+def test_checks_that_cannot_fail_need_no_key():
+    def best(_, x):
+        rows = x[x[:, 0] > 0] + x.square()[x[:, 0] > 0]
+        return rows.topk(min(4, rows.shape[0]), dim=0).values
+
+    graph = PaddedGraph(best, max_results=None)
+    graph.assert_matches(with_positive_rows(LENGTH, 3))
+
+
 @pytest.mark.slow
 def test_fixed_outputs_need_no_key():
     graph = PaddedGraph(lambda model, x: model.mix(x[x[:, 0] > 0]).softmax(0).square().sum(0), max_results=None)
@@ -175,8 +233,7 @@ def test_fixed_outputs_need_no_key():
     [
         (lambda _, x: x[x[:, 0] > 0].median(0)[0], r"(?s)median reads across rows.*test_rules.py:\d+"),
         (lambda _, x: (x[:, 0] > 0).nonzero().squeeze(), r"squeeze\(1\)"),
-        (lambda _, x: x[x[:, 0] > 0] if x[x > 0].numel() > 9 else x, "branches on"),
-        (lambda _, x: x if x[x[:, 0] > 0][1:].numel() else -x, "a part of the rows"),
+        (lambda _, x: x[x[:, 0] > 0] if x[x > 0].numel() == 9 else x, "branches on"),
     ],
 )
 def test_what_has_no_rule_is_refused_by_its_line(function, words):
