@@ -171,7 +171,13 @@ class _Eager:
     spec: ComponentSpec
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return precision.emulate(self.module, self.spec, inputs)
+        outputs: dict[str, Any] = precision.emulate(self.module, self.spec, inputs)
+        # Like an engine, it gives the count of each output whose size depends on values.
+        for output in self.spec.outputs:
+            if output.padding:
+                count = outputs[output.name].shape[output.padding.dimension]
+                outputs[output.padding.count] = np.array([count], np.int64)
+        return outputs
 
     def close(self) -> None:
         pass
