@@ -71,7 +71,7 @@ def trace_program(
         StageError: The code between the components cannot be traced.
     """
     interface = interface_of(whole, axes)
-    traced = trace_whole(whole, interface, components)
+    traced = trace_whole(whole, interface, components, axes)
     formulas = Formulas(traced.exported, interface.spec.inputs, interface.domain, axes, traced.ranges)
     constants = simplify(traced.exported)
     _assert_small(constants.values(), whole.subject)

@@ -29,9 +29,9 @@ from pipeline.export.program import texts
 from pipeline.export.program.constants import RealConstants
 from pipeline.export.program.given_graphs import output_ranges
 from pipeline.export.program.noise import OTHER_DRAWS_REMEDY, StandardNoise
+from pipeline.export.program.photo_sizes import ranges_after_resizing
 from pipeline.export.program.refusal import BETWEEN, Untraceable
 from pipeline.export.program.whole_call import Interface, WholeCall
-from pipeline.export.resizing.photo import Geometry
 from pipeline.family.installed import routed
 from pipeline.family.recording import Recorded
 from pipeline.torch_private import buffers_of
@@ -92,8 +92,10 @@ class WholeTrace:
     ranges: dict[sympy.Expr, AxisRange]
 
 
-def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str, ComponentSpec]) -> WholeTrace:
-    """Trace the model over the whole range of its inputs.
+def trace_whole(
+    whole: WholeCall, interface: Interface, components: Mapping[str, ComponentSpec], axes: Mapping[str, AxisRange]
+) -> WholeTrace:
+    """Trace the model over the whole range of its inputs. `axes` are those of its components.
 
     Raises:
         StageError: It cannot be traced, or not over that range.
@@ -114,37 +116,25 @@ def trace_whole(whole: WholeCall, interface: Interface, components: Mapping[str,
         with trace.explained(spec), trace.tracer_settings(), taking_sides(only_for_any=True):
             functional = exported.run_decompositions({})
     probes = check_guards(BETWEEN, exported, spec.inputs, domain)
+    sites = {node: tracing.sites[node.args[1]] for node in functional.graph.nodes if node.target is OPAQUE}
+    calls = {node: site for node, site in sites.items() if isinstance(site, ComponentSpec)}
     return WholeTrace(
         functional,
         tracing.sites,
         tracing.outputs,
         probes,
         branches_of(exported),
-        _ranges_in(functional.graph),
+        _ranges_in(functional.graph) | ranges_after_resizing(calls, whole.subject, axes),
     )
 
 
 def _ranges_in(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
-    resized = _resized_sizes(graph)
     ranges = {}
     for node in graph.find_nodes(op="call_function", target=OPAQUE):
         for tensor, (shape, _) in zip(node.meta["val"], _results[node.args[1]], strict=True):
             for traced, size in zip(tensor.shape, shape, strict=True):
                 if isinstance(size, AxisRange):
                     ranges[traced.node.expr] = size
-                elif isinstance(traced, torch.SymInt) and traced.node.expr in resized:
-                    ranges[traced.node.expr] = resized[traced.node.expr]
-    return ranges
-
-
-def _resized_sizes(graph: fx.Graph) -> dict[sympy.Expr, AxisRange]:
-    """The range of each edge of a resized photo. A map of depths has those edges too."""
-    ranges = {}
-    for node in graph.find_nodes(op="call_function", target=torch.ops.enginesmith.resize_photo.default):
-        pixels, _ = node.meta["val"]
-        for size, (least, most) in zip(pixels.shape[2:], Geometry.from_text(node.args[1]).bounds, strict=True):
-            if isinstance(size, torch.SymInt):
-                ranges[size.node.expr] = AxisRange(least, (least + most) // 2, most)
     return ranges
 
 

@@ -194,6 +194,20 @@ def test_a_checkpoint_takes_the_users_function_for_either_half(tmp_path, own):
 
 
 @pytest.mark.slow
+def test_a_segmenter_whose_input_follows_the_photos_size_gives_the_librarys_mask(tmp_path):
+    def with_shortest_edge():
+        size = {"shortest_edge": 32, "longest_edge": 64}
+        return segformer()[0], hf.SegformerImageProcessor(size=size)
+
+    model, processor = built(tmp_path, with_shortest_edge, engine=True)
+    with load_bundle(tmp_path / "out/onnx") as bundle:
+        for path, sizes, outputs in photos_in(tmp_path, model, processor):
+            (expected,) = processor.post_process_semantic_segmentation(outputs, target_sizes=sizes)
+            (mask,) = bundle.run({"image": np.array(Image.open(path))[None]})["labels"]
+            np.testing.assert_array_equal(mask, expected)
+
+
+@pytest.mark.slow
 def test_a_segmenter_builds_for_rtx_in_fp16(tmp_path):
     built(tmp_path, segformer, engine=True, precision="fp16")
     assert (tmp_path / "out/engines/program.after_model.plan").exists()
