@@ -104,21 +104,25 @@ def _traced_and_proven(captured: Captured, components: Sequence[Graph], metadata
     from pipeline.export.program.assembly import trace_program
     from pipeline.export.program.whole_call import whole_call
     from pipeline.verify.program_proof import ProgramProof
+    from pipeline.verify.program_runs import ProgramRuns
+    from pipeline.verify.program_samples import prove_on_raised, write_proven_samples
 
     found = captured.summary
     subject = captured.model.load()
     specs = {graph.spec.name: graph.spec for graph in components}
     whole = whole_call(subject, found, captured.model.source.config.seed)
     traced = trace_program(whole, specs, found.ranges, folder, captured.model.source.config.max_results)
-    proof = ProgramProof(whole, traced, specs, metadata.updated(program=traced.program.to_json()), folder)
+    runs = ProgramRuns(whole, traced, specs.values(), metadata.updated(program=traced.program.to_json()), folder)
+    proof = ProgramProof(runs)
     proof.prove()
     rewritten = functools.partial(as_rewritten, subject, components, metadata.transforms)
-    samples = proof.write_samples(
+    samples = write_proven_samples(
+        proof,
         folder / _SAMPLES_FILE,
         is_private=found.has_private_sample and whole.subject.sample is subject.sample,
         rewritten=rewritten if metadata.is_transformed else None,
     )
-    has_raised = proof.prove_on_raised(samples, folder / _RAISED_FILE)
+    has_raised = prove_on_raised(proof, samples, folder / _RAISED_FILE)
     is_required = captured.model.source.config.has_steps
     labels = tuple(subject.labels) if is_required else ()
     program = dataclasses.replace(
