@@ -116,16 +116,28 @@ def softmax_gains(references: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str,
         outputs = [reference[name] for reference in references]
         if not all(_holds_probabilities(name, output) for output in outputs):
             continue
-        positive = np.concatenate([output[output > 0] for output in outputs])
-        if positive.size:
-            gains[name] = max(1.0, -float(np.log(positive).mean(dtype=np.float64)))
+        sizes = np.concatenate([_logit_sizes(output) for output in outputs])
+        if sizes.size:
+            gains[name] = max(1.0, float(sizes.mean(dtype=np.float64)))
     return gains
+
+
+def _logit_sizes(probabilities: NDArray[Any]) -> NDArray[Any]:
+    """A softmax shows only how far each logit lies below its row's best. Among many classes, tiny ones look large."""
+    is_positive = probabilities > 0
+    if probabilities.size and _sums_to_one(probabilities):
+        probabilities = probabilities / probabilities.max(-1, keepdims=True)
+    return np.asarray(-np.log(probabilities[is_positive]))
+
+
+def _sums_to_one(values: NDArray[Any]) -> bool:
+    return np.allclose(values.sum(-1), 1, atol=1e-3)
 
 
 def _holds_probabilities(name: str, values: NDArray[Any]) -> bool:
     if values.dtype.kind != "f" or values.min(initial=0) < 0 or values.max(initial=0) > 1:
         return False
-    return name == "scores" or np.allclose(values.sum(-1), 1, atol=1e-3)
+    return name == "scores" or _sums_to_one(values)
 
 
 def as_rounding(errors: Errors) -> Errors:

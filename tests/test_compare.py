@@ -91,6 +91,15 @@ def test_probabilities_may_err_as_far_as_logits_within_their_bound_move_them():
     assert limits.breach(measure(softmax(1.2 * logits), softmax(logits)))
 
 
+def test_many_classes_do_not_excuse_logits_that_are_beyond_their_bound():
+    logits = 0.2 * REFERENCE[:4]
+    ruined = logits + 0.15 * REFERENCE[4:8]
+    assert measure(ruined, logits).relative > 0.5
+    own = measure(softmax(ruined), softmax(logits))
+    gain = softmax_gains([{"scores": softmax(logits)}])["scores"]
+    assert limits_for("fp16", own, gain=gain).breach(own)
+
+
 def test_the_gain_of_a_softmax_widens_nothing_that_pytorchs_own_error_does_not():
     for own in (Errors(), Errors(0.002, 0.01)):
         assert limits_for("fp16", own, gain=10) == limits_for("fp16", own)
