@@ -24,6 +24,13 @@ def test_the_step_gives_the_tokens_of_the_untouched_model(tmp_path):
         seeing.assert_generates(model, original, INPUTS, num_beams=2)
 
 
+def test_a_cache_that_pytorch_has_filled_is_refused(tmp_path):
+    original = seeing.saved(lfm2, tmp_path)
+    filled = original(IDS[:1, :3], use_cache=True).past_key_values
+    with seeing.through_components(tmp_path) as model, pytest.raises(InputError, match="holds every token"):
+        model(IDS[:1, 3:], past_key_values=filled)
+
+
 def test_a_layer_that_makes_something_of_zeros_is_refused(tmp_path):
     """Zeros before the first token would count."""
     model, _ = lfm2(conv_bias=True)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from transformers import modeling_outputs
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from pipeline.contract.kv_cache import CROSS, LOGITS_AT, PAST, PAST_LENGTH, PAST_MASK, POSITIONS_3D
 from pipeline.contract.metadata import Metadata
@@ -234,6 +234,9 @@ def _length_of(cache: Cache) -> int:
     for layer in cache.layers if is_whole else ():
         keys = vars(layer).get("keys")
         if keys is not None and keys.numel() and keys.shape[-2] != cache.get_seq_length():
+            is_whole = False
+        # PyTorch keeps only the last few inputs of a convolution, in a layer of another kind.
+        if not isinstance(layer, DynamicLayer) and cache.get_seq_length():
             is_whole = False
     if not is_whole:
         raise InputError(
