@@ -131,10 +131,13 @@ def draw(data: DataConfig, encode: Encode, layout: Layout, batch_size: int, seed
         found = _encoded(_examples(data, layout, batch_size, seed, most), encode, least, most)
     _assert_enough(data.path, found, least)
     assert_few_skipped(data.path, found.skipped, found.drawn)
-    if found.skipped:
-        count = sum(found.skipped.values())
-        logger.warning("%d examples in %s are skipped: %s", count, data.path, _causes(found.skipped))
     return found
+
+
+def warn_of_skipped(source: str, skipped: Mapping[str, int]) -> None:
+    """For the first step that reads the data, since each later one skips the same examples."""
+    if skipped:
+        logger.warning("%d examples in %s are skipped: %s", sum(skipped.values()), source, _causes(skipped))
 
 
 def _encoded(examples: Iterable[object], encode: Encode, least: int, most: int) -> Draw:

@@ -30,8 +30,10 @@ def annotations_of(example: object) -> coco.Annotations | None:
 
 
 def assert_fit(example: object) -> None:
-    """Raise `Unfit` if its annotations are of another picture, such as the photo before its camera's note turned it."""
+    """Raise `Unfit` if an annotated image is missing, or is another picture than the one that was annotated."""
     annotations = annotations_of(example)
+    if annotations and isinstance(example, Mapping) and isinstance(example.get("image"), str):
+        raise Unfit("its image is missing from the folder that has the COCO file's other images")
     if annotations and annotations.size:
         width, height = columns.image_of(example).size
         if abs(width * annotations.size[1] / (height * annotations.size[0]) - 1) > _PROPORTIONS_SLACK:

@@ -74,6 +74,7 @@ def on_data(data: DataConfig, contents: Sequence[Contents], bundles: Sequence[Bu
         old, new = (_Release(layout, encode, functools.partial(run_cast, bundle[component])) for bundle in bundles)
     rows = _rows(contents, is_whole=component is None)
     drawn = batches.draw(data, old.encode, old.layout, rows, _SEED, rows, max(MOST_EXAMPLES, rows))
+    batches.warn_of_skipped(data.path, drawn.skipped)
     return _compare(component, contents, old, new, [single.examples[0] for single in drawn.singles], rows)
 
 

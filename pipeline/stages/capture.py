@@ -218,10 +218,11 @@ def _capture(model: Model, config: Config, limits: Mapping[str, float], folder: 
     from pipeline.verify.whole import verify_wiring
 
     def examples(ranges: Mapping[str, AxisRange]) -> list[Mapping[str, object]]:
-        from pipeline.data.batches import digest
+        from pipeline.data.batches import digest, warn_of_skipped
 
         assert model.evaluation_data is not None
         parts = model.evaluation_data.load(subject, ranges, config.batch.min, config.seed)
+        warn_of_skipped(model.evaluation_data.source, parts.skipped)
         digests[:] = [digest(batch.inputs).hex() for batch in (*parts.calibration, *parts.held_out)]
         return [batch.inputs for batch in parts.calibration]
 

@@ -95,6 +95,7 @@ def test_unfit_rows_are_counted_in_one_warning_that_quotes_none(tmp_path, caplog
     unfit = [{"x": "secret"}, {"secret": 1}, {"x": [[1, 2, 3]]}, {"x": [[float("nan"), 1]]}]
     with caplog.at_level(logging.WARNING, "pipeline"):
         data = load(jsonl(tmp_path, ROWS + unfit + [{"x": [[row, 7]], "label": row} for row in range(10)]))
+        batches.warn_of_skipped("rows.jsonl", data.skipped)
     assert sum(map(len, labels(data))) == 40
     assert (sum(data.skipped.values()), len(data.skipped), data.drawn) == (4, 4, 44)
     (message,) = caplog.messages

@@ -72,7 +72,7 @@ def test_a_missing_image_is_skipped_and_many_are_refused(tmp_path, document):
     assert len(truths(tmp_path)) == 19
     for index in (1, 2):
         Image.new("RGB", (32, 48)).save(tmp_path / f"images/{index}.png")
-    with pytest.raises(InputError, match=r"2 because .* other proportions .*; 1 because its image is missing"):
+    with pytest.raises(InputError, match=r"2 because .* other proportions .*; 1 because its image is missing .* COCO"):
         truths(tmp_path)
     (tmp_path / "images").rename(tmp_path / "elsewhere")
     with pytest.raises(InputError, match="none of the 20 images"):

@@ -70,7 +70,8 @@ def build(folder, model):
 
 
 def test_an_int8_segmenter_meets_its_budget_on_mean_iou_and_on_the_true_labels(tmp_path):
-    build(tmp_path, trained()).assert_ok()
+    result = build(tmp_path, trained()).assert_ok()
+    assert result.stderr.count("are skipped") == 1
     quality = json.loads((tmp_path / "out/engines/manifest.json").read_text())["quality"]
     figures = {figure["measure"]: figure["value"] for figure in quality["figures"]}
     assert 0.9 <= figures["mean IoU against the fp32 model's answers"] < 1
