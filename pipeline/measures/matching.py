@@ -98,11 +98,16 @@ def match(outputs: Arrays, sample: Sample) -> Matched:
         other = sample.alternatives[name]
         if actual[name].shape != other.shape:
             continue
-        wrong = np.count_nonzero((actual[name] != expected[name]) & (other == expected[name]))
+        if name in sample.totals:
+            is_allowed = np.abs(actual[name].astype(np.int64) - expected[name]) <= other - expected[name]
+            wrong = np.count_nonzero(~is_allowed)
+        else:
+            is_allowed = actual[name] == other
+            wrong = np.count_nonzero((actual[name] != expected[name]) & (other == expected[name]))
         if wrong:
             wrong_values[name] = int(wrong)
         elif name not in sample.masks:  # A mask's borders are all near ties, so its share counts as well.
-            expected[name] = np.where(actual[name] == other, other, expected[name])
+            expected[name] = np.where(is_allowed, actual[name], expected[name]).astype(expected[name].dtype)
     for ranking in sample.rankings:
         found = match_lists(outputs, ranking)
         if found is None:

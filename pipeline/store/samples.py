@@ -41,6 +41,8 @@ class Sample:
     rankings: Sequence[Ranking] = ()
     #: For outputs of integers or booleans: the same, with the other value wherever a near tie allows one.
     alternatives: Arrays = field(default_factory=dict)
+    #: Those of them that add up near ties. They may lie as far from the output as their alternative, on either side.
+    totals: Sequence[str] = ()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -94,6 +96,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
             **sample.own_errors,
             **{f"in/{name}": sample.inputs[name].shape for name in sample.periods},
             **{f"out/{name}": subset for name, subset in sample.subsets.items()},
+            **{f"total/{name}": True for name in sample.totals},
             **{f"ranking/{number}": to_note(ranking) for number, ranking in enumerate(sample.rankings)},
         }
         for sample in samples
@@ -122,6 +125,7 @@ def read_samples(span: Span) -> list[Sample]:
                     for number, note in _below("ranking/", notes).items()
                 ),
                 _below(f"{index}/alternative/", tensors),
+                tuple(_below("total/", notes)),
             )
         )
     return samples

@@ -9,11 +9,21 @@ import numpy as np
 
 from pipeline.export.ranking.nudging import Nudging
 from pipeline.export.ranking.reruns import Reruns, attempt
+from pipeline.export.ranking.totals import leeway_of_totals
 from pipeline.pace import counted
 from pipeline.store.samples import Arrays, Sample
 
 #: A sample keeps only a part of a larger output, and each run takes long.
 _MOST_ELEMENTS = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    #: As in `Sample`, for the outputs of which they are known.
+    alternatives: Arrays
+    totals: Collection[str] = ()
+    #: Whether the model makes integers of floats at all.
+    has_steps: bool = True
 
 
 def with_alternatives(samples: Sequence[Sample], reruns: Sequence[Reruns], precision: str) -> Sequence[Sample]:
@@ -35,35 +45,46 @@ def with_alternatives(samples: Sequence[Sample], reruns: Sequence[Reruns], preci
     has_steps = True
     for sample, rerun in counted(list(zip(samples, reruns, strict=True)), "samples searched for near ties"):
         expected = {name: sample.outputs[name] for name in names if sample.outputs[name].size <= _MOST_ELEMENTS}
-        alternatives: Arrays = expected
+        ties = _Found(expected)
         if expected and has_steps:
-            alternatives, has_steps = _alternatives(expected, rerun, precision)
-        names -= expected.keys() - alternatives.keys()
-        found.append(alternatives)
+            ties = _alternatives(expected, rerun, precision)
+            has_steps = ties.has_steps
+        names -= expected.keys() - ties.alternatives.keys()
+        found.append(ties)
     return [
-        dataclasses.replace(sample, alternatives=_only(names, alternatives))
-        for sample, alternatives in zip(samples, found, strict=True)
+        dataclasses.replace(
+            sample, alternatives=_only(names, ties.alternatives), totals=sorted(names.intersection(ties.totals))
+        )
+        for sample, ties in zip(samples, found, strict=True)
     ]
 
 
-def _alternatives(expected: Arrays, reruns: Reruns, precision: str) -> tuple[Arrays, bool]:
-    """Those that are known, and whether the model makes integers of floats at all."""
+def _alternatives(expected: Arrays, reruns: Reruns, precision: str) -> _Found:
     watching = Nudging(0, precision)
     rounded = attempt(reruns.inexact, watching)
     upwards = Nudging(1, precision, watching)
     runs = [attempt(reruns.exact, upwards)]
     if upwards.has_unknown_step:
-        return {}, True
+        return _Found({})
+    modes = [upwards]
     if upwards.has_monotone:
-        runs.append(attempt(reruns.exact, Nudging(-1, precision, watching)))
+        modes.append(Nudging(-1, precision, watching))
+        runs.append(attempt(reruns.exact, modes[-1]))
+    has_steps = upwards.has_best or upwards.has_monotone
+    leeways = leeway_of_totals(expected, reruns.exact, modes, runs) if has_steps and upwards.sums else {}
     alternatives = {}
     for name, value in expected.items():
         if any(name not in outputs or outputs[name].shape != value.shape for outputs in (rounded, *runs)):
             continue
-        other = np.where(runs[0][name] != value, runs[0][name], runs[-1][name])
-        if not ((rounded[name] != value) & (other == value)).any():
+        if name in leeways:
+            other = np.asarray(value + leeways[name])
+            is_unexplained = np.abs(rounded[name].astype(np.int64) - value) > leeways[name]
+        else:
+            other = np.where(runs[0][name] != value, runs[0][name], runs[-1][name])
+            is_unexplained = (rounded[name] != value) & (other == value)
+        if not is_unexplained.any():
             alternatives[name] = other
-    return alternatives, upwards.has_best or upwards.has_monotone
+    return _Found(alternatives, leeways.keys(), has_steps)
 
 
 def _only(names: Collection[str], outputs: Arrays) -> Arrays:

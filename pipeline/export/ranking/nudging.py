@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,6 +39,15 @@ def note_unknown_step() -> None:
         mode.has_unknown_step = True
 
 
+@dataclass(frozen=True)
+class Sum:
+    """One call that adds up integers or booleans."""
+
+    terms: Tensor
+    #: Adds up other terms of that shape in the same way.
+    of: Callable[[Tensor], Tensor]
+
+
 class Nudging(torch_private.DispatchMode):
     """Moves the floats that enter each step by their margin: the worst error that they could have as an output.
 
@@ -51,6 +61,7 @@ class Nudging(torch_private.DispatchMode):
     Attributes:
         has_best, has_monotone: Whether it has moved an argmax, and any other step.
         has_unknown_step: Whether there was one that it cannot move, such as a sort or a test for equality.
+        sums: Those of integers and booleans, in turn.
     """
 
     def __init__(self, direction: int, precision: str, rounded: Nudging | None = None) -> None:
@@ -58,6 +69,7 @@ class Nudging(torch_private.DispatchMode):
         self.has_best = False
         self.has_monotone = False
         self.has_unknown_step = False
+        self.sums: list[Sum] = []
         self._direction = direction
         self._precision = precision
         #: By place, some of the values of each call in turn.
@@ -86,6 +98,9 @@ class Nudging(torch_private.DispatchMode):
         result = func(*args, **kwargs)
         self.has_unknown_step |= name == "cond"  # No mode sees into its branches.
         floats = [operand for operand in args if _has_floats(operand)]
+        if name == "sum" and not floats:
+            options = args[1:]
+            self.sums.append(Sum(args[0].to("cpu", copy=True), lambda terms: func(terms, *options, **kwargs)))
         if not floats or name.endswith("_like") or name.startswith("new_"):
             return result
         gives_integers = isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())

@@ -75,6 +75,27 @@ def test_a_near_tie_among_few_labels_may_go_to_the_second_class_and_to_no_other(
     assert all(bench.faults([{"output": np.where(other != expected, 9, expected)}]))
 
 
+def decoded_length(scores):
+    ids = scores.argmax(-1)
+    return ((ids[:, 1:] != ids[:, :-1]) & (ids[:, 1:] != 0)).sum(1).int()
+
+
+@pytest.mark.parametrize("step", [decoded_length, lambda scores: (scores > 0.1).sum()])
+def test_a_total_may_be_off_by_its_near_ties_and_no_further(step, tmp_path):
+    bench = bench_of(step, (20, 20_000))
+    path = tmp_path / "samples.safetensors"
+    write_samples(path, bench.samples)
+    bench = dataclasses.replace(bench, samples=read_samples(Span.of(path)))
+    results = bench.results()
+    total = bench.samples[-1].outputs["output"]
+    leeway = bench.samples[-1].alternatives["output"] - total
+    assert (results[-1]["output"] != total).any()
+    assert not any(bench.faults(results))
+    assert (leeway < 0.03 * total).all()
+    for wrong in (total + leeway + 1, total - leeway - 1):
+        assert "no near tie explains" in bench.faults([results[0], {"output": np.asarray(wrong)}])[-1]
+
+
 def test_integers_that_follow_from_no_floats_must_all_be_equal():
     bench = bench_of(lambda scores: torch.arange(scores.shape[1]) % 7)
     results = bench.results()
