@@ -97,11 +97,12 @@ def _by_the_library(segment: Segment, output: ModelOutput, image: Tensor | None)
         return {"labels": torch.stack(list(segment(output, target_sizes=[(height, width)] * batch_size))).int()}
     own_height = scores.shape[2]
     row_weights = _enlarged(torch.eye(own_height).to(scores)[None, None], (height, own_height))[0, 0]
-    bands = []
-    for weights in row_weights.split(_ROWS_AT_ONCE):
+    # Small results that stayed between the bands would keep the allocator from using a band's memory again.
+    labels = scores.new_empty((batch_size, height, width), dtype=torch.int32)
+    for weights, rows in zip(row_weights.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE, 1), strict=True):
         band = (weights @ scores).contiguous(memory_format=torch.channels_last)
-        bands.append(_enlarged(band, (len(weights), width)).argmax(1).int())
-    return {"labels": torch.cat(bands, 1)}
+        rows.copy_(_enlarged(band, (len(weights), width)).argmax(1))
+    return {"labels": labels}
 
 
 def _enlarged(scores: Tensor, size: Sequence[int]) -> Tensor:
