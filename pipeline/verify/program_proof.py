@@ -82,10 +82,7 @@ class ProgramProof:
         if preprocessing and preprocessing.reference is not preprocessing.run:
             self._pixels.prove()
         for index, sizes in enumerate(self._whole.plan):
-            with contextlib.ExitStack() as watching:
-                if index == 0:
-                    watching.enter_context(unfused(self._whole.subject.model))
-                    watching.enter_context(self._watch)
+            with unfused(self._whole.subject.model) if index == 0 else contextlib.nullcontext():
                 case, sample = self._planned(sizes, index)
             self._cases.append(case)
             self.samples.append(sample)
@@ -153,9 +150,9 @@ class ProgramProof:
         if padded:
             with contextlib.suppress(EnginesmithError):
                 return _Case(sizes, padded), self._expected(_Case(sizes, padded))
-        return case, self._expected(case)
+        return case, self._expected(case, is_watched=index == 0)
 
-    def _expected(self, case: _Case) -> Sample:
+    def _expected(self, case: _Case, *, is_watched: bool = False) -> Sample:
         """A call of the untouched model. What it draws is among the sample's inputs."""
         draws: list[Tensor] = []
         inputs = structure.flatten_arguments(case.inputs)[0]
@@ -164,6 +161,8 @@ class ProgramProof:
             with (
                 self._pixels.rounding_alike(inputs[IMAGE]) if self._is_staged else contextlib.nullcontext(),
                 noise.recording(draws) if self._traced.draws else contextlib.nullcontext(),
+                # Last, since the comparison of pixels selects with masks itself.
+                self._watch if is_watched else contextlib.nullcontext(),
             ):
                 outputs = structure.flatten_result(reference.call_model(self._whole.subject, case.inputs), inputs)[0]
         except MemoryError:

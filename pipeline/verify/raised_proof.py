@@ -43,6 +43,8 @@ _SHARES = (*(4.0**-power for power in range(9, 0, -1)), 0.5)
 _ENOUGH = 64
 #: With fewer, the next height is tried too.
 _FEW = 24
+#: The greatest share of a mask's pixels that may nearly tie. Heights that saturate a sigmoid make most of them tie.
+_MOST_TIED = 0.02
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ def raised_sample(call: BlankCall, run_steps: Run) -> Sample | None:
             run_steps(inputs)
         except InputError:
             continue
-        return _with_near_ties(call, steps, raised, inputs)
+        sample = _with_near_ties(call, steps, raised, inputs)
+        masks = sample.alternatives.keys() & sample.masks
+        if all(np.mean(sample.alternatives[name] != sample.outputs[name]) <= _MOST_TIED for name in masks):
+            return sample
     return None
 
 

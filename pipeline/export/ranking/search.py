@@ -53,6 +53,8 @@ def with_rankings(samples: Sequence[Sample], reruns: Sequence[Reruns], precision
     Returns:
         The samples with their `rankings`. If no output is a ranked list, as with a router of experts, `samples` itself.
     """
+    if all(sample.outputs.keys() == set(sample.masks) for sample in samples):
+        return samples  # They have no rows, and the search would keep each class's score for each pixel.
     filled = [sum(np.count_nonzero(value) for value in sample.outputs.values()) for sample in samples]
     fullest = filled.index(max(filled))
     layouts = layouts_of(samples[fullest].outputs, reruns[fullest].exact)

@@ -221,3 +221,11 @@ def test_samples_that_are_thinned_and_stored_are_matched_as_before(tmp_path, mon
     for result in results:
         result["output"][0, 7, 1] = np.nan
     assert all(stored.faults(results))
+
+
+def test_the_masks_of_photos_are_not_searched_for_rows():
+    def run():
+        pytest.fail("a run under the search keeps each class's score for each pixel")
+
+    samples = [Sample({"image": np.zeros((1, 4, 6, 3), np.uint8)}, {"labels": np.ones((1, 4, 6), np.int32)})]
+    assert with_rankings(samples, [Reruns(run, run)], "fp16") is samples

@@ -207,6 +207,23 @@ def test_a_segmenter_whose_input_follows_the_photos_size_gives_the_librarys_mask
             np.testing.assert_array_equal(mask, expected)
 
 
+def mask2former():
+    stages = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    backbone = hf.ResNetConfig(embedding_size=8, layer_type="basic", **stages)
+    widths = dict.fromkeys(
+        ("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim", "dim_feedforward"), 32
+    )
+    counts = {"encoder_layers": 1, "decoder_layers": 2, "num_attention_heads": 2, "num_queries": 5, "num_labels": 3}
+    model = hf.Mask2FormerForUniversalSegmentation(hf.Mask2FormerConfig(backbone_config=backbone, **widths, **counts))
+    return model, hf.Mask2FormerImageProcessor(size={"height": 64, "width": 64})
+
+
+@pytest.mark.slow
+def test_a_segmenter_that_sees_one_class_is_not_raised_until_its_scores_tie(tmp_path):
+    built(tmp_path, mask2former, axes={"image_height": {"opt": 40, "max": 90}, "image_width": {"opt": 50, "max": 90}})
+    assert open_bundle(tmp_path / "out/engines").program.raised_samples
+
+
 @pytest.mark.slow
 def test_a_segmenter_builds_for_rtx_in_fp16(tmp_path):
     built(tmp_path, segformer, engine=True, precision="fp16")
