@@ -230,6 +230,9 @@ def _may_fail(condition: sympy.Basic, replay: Replay) -> bool:
     if replay.has_branches and threshold and threshold.asks_for_any and threshold.answer_for_many:
         return False
     if isinstance(condition, sympy.Le | sympy.Ge):
+        # The tracer multiplies the largest int64 for rows whose number it has no limit for.
+        if condition.gts.is_Integer and condition.gts > torch.iinfo(torch.int64).max:
+            return False
         with contextlib.suppress(NoRule):
             return not statically_known_true(replay.sizes.bound(condition.lts - condition.gts) <= 0)
     return True
