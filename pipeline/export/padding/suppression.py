@@ -82,8 +82,10 @@ def nms(call: Call) -> Padded:
     states = torch.where(torch.arange(size) < given.length(0), _OPEN, _DROPPED).int()
     most_turns = torch.full((), turns, dtype=torch.int64)
     states = torch.ops.enginesmith.suppress(states, boxes, scores, classes, most_turns, call.number("iou_threshold"))
-    kept = torch.zeros(turns + 1, dtype=torch.int64).scatter(0, states.long().clamp(0, turns), torch.arange(size))
-    return Padded(kept[1:], {0: (states > _OPEN).int().sum()})
+    # TensorRT scatters no more values than there are places.
+    by_rank = torch.zeros(size + 1, dtype=torch.int64).scatter(0, states.long().clamp(0, turns), torch.arange(size))
+    kept = by_rank.index_select(0, torch.arange(turns) + 1)
+    return Padded(kept, {0: (states > _OPEN).int().sum()})
 
 
 def _most_used(node: fx.Node) -> int | None:
