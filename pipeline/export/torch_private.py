@@ -60,7 +60,9 @@ def assume_at_most(environment: ShapeEnv, limits: Mapping[sympy.Basic, int]) -> 
 def shape_environment(program: ExportedProgram) -> ShapeEnv:
     """Correctness: only there is all that the tracer has assumed."""
     values = (node.meta.get("val") for node in program.graph.nodes)
-    return next(value.fake_mode.shape_env for value in values if isinstance(value, fake_tensor.FakeTensor))
+    environment = next(value.fake_mode.shape_env for value in values if isinstance(value, fake_tensor.FakeTensor))
+    assert environment is not None
+    return environment
 
 
 def assertions_of(program: ExportedProgram) -> list[sympy.Basic]:
