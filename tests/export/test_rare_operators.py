@@ -69,6 +69,20 @@ def scatters(_, x):
     ]
 
 
+def more_indices_than_places(_, x):
+    index = (x > 0).long()
+    start = x[..., :3]
+    marked = torch.zeros_like(start)
+    marked.scatter_(-1, index, 1.0)
+    return [
+        marked,
+        start.scatter(2, index, index * 2.0 - 5),
+        (start > 0).scatter(2, index, True),
+        start.scatter_reduce(2, index, x, "amax", include_self=False),
+        start.scatter_reduce(2, index, x, "mean", include_self=False),
+    ]
+
+
 def smooth_resizing(_, x):
     image = functional.pad(x[:, None], (0, 0, 1, 2), value=0.5)
     targets = {"size": (5, 4)}, {"size": (3, 9), "align_corners": True}, {"scale_factor": 0.6}
@@ -110,6 +124,7 @@ CASES = {
     "istft": (inverse_stft, rows),
     "fold": (folds, rows),
     "scatter_reduce": (scatters, rows),
+    "more indices than places": (more_indices_than_places, rows),
     "antialiasing": (smooth_resizing, rows),
     "max-pool indices": (pooling_indices, rows),
     "stable sorts": (stable_sorts, tokens),

@@ -64,6 +64,18 @@ def index_add(
     return self + (source.movedim(dim, -1) @ hits).movedim(-1, dim) * alpha
 
 
+def _has_more_indices_than_places(self: Tensor, dim: int, index: Tensor, source: object) -> bool:
+    return self.ndim > 0 and index.ndim > 0 and statically_known_true(index.shape[dim] > self.shape[dim])
+
+
+@rewrite(_aten.scatter.src, _aten.scatter.value, when=_has_more_indices_than_places)
+def scatter(self: Tensor, dim: int, index: Tensor, source: Tensor | float) -> Tensor:
+    """TensorRT's parser refuses more indices than places, where both sizes are fixed. This adds spare places."""
+    spare = list(self.shape)
+    spare[dim] = index.shape[dim] - self.shape[dim]
+    return torch.cat([self, self.new_zeros(spare)], dim).scatter(dim, index, source).narrow(dim, 0, self.shape[dim])
+
+
 @rewrite(_aten.scatter_add.default)
 def scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor | NotImplementedType:
     """TensorRT-RTX has no scatter that adds."""
