@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -89,10 +89,16 @@ def _timed_lines(answer: Answer) -> list[str]:
 
 def _lines(answer: Answer) -> list[str]:
     if "labels" in answer:
-        return ["  ".join(map(_cell, row.values())) for row in answer["labels"]] or ["(nothing found)"]
+        return [_label_line(row) for row in answer["labels"]] or ["(nothing found)"]
     if "text" in answer:
         return [answer["text"]]
     return [_cell(next(iter(answer.values())))]
+
+
+def _label_line(row: Mapping[str, object]) -> str:
+    if "share" in row:
+        return f"{row['label']}  {row['share']:.1%} of the pixels"
+    return "  ".join(map(_cell, row.values()))
 
 
 def _cell(value: object) -> str:

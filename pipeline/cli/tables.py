@@ -12,6 +12,7 @@ from pipeline.contract.memory import format_bytes
 from pipeline.contract.metadata import Metadata
 from pipeline.contract.program import NoProgram, Program
 from pipeline.errors import listing
+from pipeline.family.end_to_end import takes_photo
 from pipeline.pace import duration
 from pipeline.runner.report import Report, first_cause
 from pipeline.runner.reports.quality import quality_caveats
@@ -140,6 +141,8 @@ def _usage(report: Report) -> list[str]:
         lines.append(
             "It takes a robot's raw observation, with no torch: see `enginesmith serve` and `bundle.policy()`."
         )
+    elif isinstance(report.program, Program) and takes_photo(report.program):
+        lines.append("It takes a photo, with no torch. For labels, boxes or a mask, see `enginesmith run --image`.")
     elif "config.json" in report.manifest.files:
         lines.append(carried)
     elif "policy.json" in report.manifest.files:

@@ -57,7 +57,8 @@ def _wanted_range(name: str, axis: Axis, given: AxisConfig) -> AxisRange:
         max=max(min(axis.max or default.max, default.max), opt),
     )
     wanted = supported._replace(**given.sizes).in_steps(step)
-    notice_narrowing(name, default._replace(**given.sizes).in_steps(given.step or 1), wanted)
+    if not axis.is_derived:
+        notice_narrowing(name, default._replace(**given.sizes).in_steps(given.step or 1), wanted)
     return wanted
 
 

@@ -10,10 +10,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pipeline.contract.profiles import AxisRange
+    from pipeline.contract.program import Program
     from pipeline.wiring.calls import Call
 
 #: The input of a program that starts at a photo: uint8, RGB, `[batch, height, width, 3]`.
 IMAGE = "image"
+
+
+def takes_photo(program: Program) -> bool:
+    """Whether it starts at a photo, by the steps that its config asked for."""
+    given = [tensor for tensor in program.inputs if tensor.name not in program.optional_inputs]
+    # With `postprocess` alone, a model's own input may have that name, and its channels first.
+    kinds = [(tensor.name, tensor.dtype, tensor.shape[3:]) for tensor in given]
+    return program.is_required and kinds == [(IMAGE, "uint8", (3,))]
 
 
 @dataclass(frozen=True)

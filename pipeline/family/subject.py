@@ -39,6 +39,8 @@ class Axis:
     default_max: int | None = None
     #: For a KV cache: the name of the cache's length, which `sample` takes too. It gets its range from this axis.
     after: str | None = None
+    #: `min` and `max` are what the program's own steps can lead to, so a caller loses no size by them.
+    is_derived: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,12 @@ from pipeline.contract.kv_cache import IMAGE_LEN
 from pipeline.contract.program import NoProgram, Program
 from pipeline.contract.tensors import TensorSpec, own_outputs
 from pipeline.errors import InputError, StageError, nearest
+from pipeline.family.end_to_end import takes_photo
 from pipeline.family.policy import Policy
 from pipeline.family.protocol import Answer, BundleFamily, Question
 from pipeline.runtime.component import LoadedComponent, load_chain
 from pipeline.runtime.model_files import call_with_files, runtime_half
-from pipeline.runtime.photo_answers import answer_photo, takes_photo
+from pipeline.runtime.photo_answers import answer_photo
 from pipeline.runtime.policy import policy_opener
 from pipeline.runtime.program import LoadedProgram, read_tensors
 from pipeline.runtime.session import Session

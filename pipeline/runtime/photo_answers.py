@@ -21,14 +21,6 @@ from pipeline.runtime.program import LoadedProgram
 _TOP = 5
 
 
-def takes_photo(program: Program) -> bool:
-    """Whether it starts at a photo, by the steps that its config asked for."""
-    given = [tensor for tensor in program.inputs if tensor.name not in program.optional_inputs]
-    # With `postprocess` alone, a model's own input may have that name, and its channels first.
-    kinds = [(tensor.name, tensor.dtype, tensor.shape[3:]) for tensor in given]
-    return program.is_required and kinds == [(IMAGE, "uint8", (3,))]
-
-
 def answer_photo(loaded: LoadedProgram, metadata: Metadata, question: Question) -> Answer:
     """`labels`, best first. Each has a `score` and perhaps a `box`, or else its `share` of the `mask`.
 

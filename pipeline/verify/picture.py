@@ -11,9 +11,9 @@ from PIL import Image
 
 from pipeline.backends.arrays import Array
 from pipeline.contract.program import Program
-from pipeline.family.end_to_end import IMAGE
+from pipeline.family.end_to_end import IMAGE, takes_photo
 from pipeline.measures.objects import Detections, by_photo
-from pipeline.runtime.photo_answers import name_of, takes_photo
+from pipeline.runtime.photo_answers import name_of
 from pipeline.store.samples import Sample
 from pipeline.verify.replay import Run
 

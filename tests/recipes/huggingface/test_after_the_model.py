@@ -1,6 +1,7 @@
 """A detector's and a segmenter's steps give what their processors do, in shapes that depend on no value."""
 
 import dataclasses
+import re
 import types
 
 import numpy as np
@@ -10,17 +11,20 @@ import transformers as hf
 from PIL import Image
 
 from pipeline import load_bundle
+from pipeline.cli import tables
 from pipeline.config import Config
 from pipeline.errors import InputError, VerificationError
 from pipeline.family.source import Source
 from pipeline.loading.photos import PHOTO
 from pipeline.recipes.huggingface.export.end_to_end import detection, photo_ranges, segmentation
 from pipeline.recipes.huggingface.recipe import load, locate
+from pipeline.runner.report import Report
 from pipeline.runtime.contents import open_bundle
 from pipeline.runtime.triton.repository import write_repository
 from tests.export.workbench import run_subject
 from tests.recipes.huggingface import families
 from tests.runtime.triton.servers import InProcess, Refused, load_schema
+from tests.support import enginesmith
 
 PHOTOS = torch.zeros(2, 37, 50, 3, dtype=torch.uint8)
 AXES = {"image_height": {"min": 16, "opt": 40, "max": 90}, "image_width": {"min": 16, "opt": 50, "max": 90}}
@@ -135,6 +139,12 @@ def test_a_segmenter_gives_the_librarys_mask_and_draws_it(tmp_path):
             assert answer["labels"][0]["label"] == f"LABEL_{expected.flatten().mode().values}"
             assert len(answer["labels"]) > 2
             assert Image.open(tmp_path / "mask.png").size == Image.open(path).size
+    printed = enginesmith("run", tmp_path / "out/engines", "--image", path).assert_ok().stdout
+    largest = answer["labels"][0]
+    assert printed.splitlines()[0] == f"{largest['label']}  {largest['share']:.1%} of the pixels"
+    contents = open_bundle(tmp_path / "out/engines")
+    report = Report(True, bundle="engines", manifest=contents.manifest, metadata=contents.metadata)
+    assert "`enginesmith run --image`" in tables.summary(report)[-1]
 
 
 @pytest.mark.slow
@@ -150,9 +160,10 @@ def test_a_detector_gives_the_librarys_boxes_under_its_own_names(tmp_path):
             np.testing.assert_allclose([row["box"] for row in rows], found["boxes"][order], atol=0.01)
 
 
-def test_a_depth_model_gives_the_librarys_depths_and_refuses_too_long_a_photo(tmp_path, monkeypatch):
+def test_a_depth_model_gives_the_librarys_depths_and_refuses_too_long_a_photo(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(photo_ranges, "_MOST_MODEL_EDGE", 0)  # As for photos of a real range.
     model, processor = built(tmp_path, depth_anything)
+    assert not re.search(r"\b(height|width): the default range", caplog.text)
     too_long = {"image": np.zeros((1, 20, 41, 3), np.uint8)}
     write_repository(open_bundle(tmp_path / "out/engines"), tmp_path / "triton")
     with pytest.raises(Refused, match="at most 2 times"):

@@ -72,7 +72,7 @@ def _model_axes(steps: Steps, ranges: Ranges) -> dict[str, Axis]:
     usual = resized(rule, *(np.array(ranges[name].opt) for name in IMAGE_AXES))
     axes = {}
     for name, size, (least, most) in zip(MODEL_AXES, usual, steps.geometry.bounds, strict=True):
-        axes[name] = Axis(int(size), min=least, max=most, step=rule.multiple, default_max=most)
+        axes[name] = Axis(int(size), min=least, max=most, step=rule.multiple, default_max=most, is_derived=True)
     return axes
 
 
