@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeGuard, TypeVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,12 @@ from pipeline import patches, torch_private
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.tensors import DTYPE_OF_PRECISION
-from pipeline.export.reference import device_of, jittered, replay
+from pipeline.export.arithmetic import Mixing, Tf32, cast_floats, is_float, name_of
+from pipeline.export.reference import device_of, replay
 from pipeline.family.recording import Tensors
 from pipeline.wiring.encoders import unfused
 from pipeline.wiring.structure import Template
 
-Tree = TypeVar("Tree")
-
-_WEIGHTED = frozenset(
-    {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-)
-_PRODUCTS = _WEIGHTED | {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "bilinear", "prelu"}
-_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
-_EMULATED = _PRODUCTS | {"scaled_dot_product_attention"}
-_NORMS = frozenset({"layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm"})
-#: These read an image at computed places. A CPU's kernels lack a narrow type, or compute the places in it too.
-_SAMPLERS = frozenset(
-    {"grid_sample", "grid_sampler", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d"}
-)
-#: These guard a division or a root with an epsilon that is zero in fp16, so they compute in fp32.
-_DISTANCES = frozenset({"cosine_similarity", "normalize", "pairwise_distance", "cdist", "pdist", "dist"})
 #: What can be asked of a weight without its values.
 DESCRIBING = frozenset({"dtype", "device", "shape", "ndim", "size", "dim", "numel", "is_floating_point"})
 #: A weight of more elements is worth not copying.
@@ -57,12 +43,6 @@ def narrow(tensor: Tensor, precision: str) -> Tensor:
 def stored(tensors: Tensors) -> dict[str, arrays.Array]:
     """Tensors as references are kept: in NumPy, with floats in fp32."""
     return {name: arrays.to_numpy(narrow(tensor, "fp32")) for name, tensor in tensors.items()}
-
-
-def name_of(func: Any) -> str:
-    """Of a function that a mode is given. A tensor's attribute goes by its own name."""
-    name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name == "__get__" else name
 
 
 def is_within(path: str, outer: Collection[str]) -> bool:
@@ -96,7 +76,7 @@ def narrowed(module: nn.Module, spec: ComponentSpec, *, hollow: bool = False) ->
     emptied = {tensor: data for tensor, data in originals.items() if hollow and data.numel() > _LARGE}
     hooks = [
         module.get_submodule(path).register_forward_pre_hook(
-            lambda _, *given: _cast(given, torch.float32), with_kwargs=True
+            lambda _, *given: cast_floats(given, torch.float32), with_kwargs=True
         )
         for path in spec.wide or ()
     ]
@@ -146,9 +126,9 @@ def replay_narrow(
     for_real = not torch.compiler.is_exporting()
     mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if dtype_of(precision) != torch.float32:
-        mode = _Mixing(dtype_of(precision), for_real)
+        mode = Mixing(dtype_of(precision), for_real)
     elif precision == "tf32" and for_real:
-        mode = _Tf32()
+        mode = Tf32()
     token = emulated.set(precision)
     try:
         with unfused(module), mode, patches.applied(patches.BOXES_MOVED_APART, _with_wide_boxes):
@@ -177,40 +157,6 @@ def first_overflow(
             stack.enter_context(child.register_forward_pre_hook(functools.partial(watch.enter, path)))
             stack.enter_context(child.register_forward_hook(watch.leave))
         return emulate(module, spec, inputs, watch), watch.suspects
-
-
-class JitteredLookups(TorchFunctionMode):
-    """Changes the last bits of each embedding. For a model that takes tokens, those are its float inputs."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        result = func(*args, **kwargs or {})
-        return jittered(result) if name_of(func) == "embedding" else result
-
-
-class ExactSums(TorchFunctionMode):
-    """Sums in float64 where activations multiply each other, as in attention.
-
-    Over a long axis, fp32 drops the small terms beside a large one. That error is the same for jittered inputs.
-    """
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        leaves = torch_private.tree_leaves(operands := (args, kwargs or {}))
-        if getattr(func, "__name__", "") not in _EMULATED or any(isinstance(leaf, nn.Parameter) for leaf in leaves):
-            return func(*args, **operands[1])
-        args, kwargs = _cast(operands, torch.float64)
-        return _cast(func(*args, **kwargs), next((leaf.dtype for leaf in leaves if _is_float(leaf)), torch.float32))
 
 
 class _Filling(TorchFunctionMode):
@@ -243,10 +189,10 @@ class _Filling(TorchFunctionMode):
                 return original
         # Rounding the rows that are picked gives the same as rounding the whole table, which may take a gigabyte.
         if name == "__getitem__" and id(args[0]) in self.originals:
-            return _cast(func(self.originals[id(args[0])], *args[1:]), args[0].dtype)
+            return cast_floats(func(self.originals[id(args[0])], *args[1:]), args[0].dtype)
         only_picks = name == "embedding" and len(args) == 2 and not (kwargs or {}).get("max_norm")
         if only_picks and id(args[1]) in self.originals:
-            return _cast(func(args[0], self.originals[id(args[1])], **kwargs or {}), args[1].dtype)
+            return cast_floats(func(args[0], self.originals[id(args[1])], **kwargs or {}), args[1].dtype)
         if name not in DESCRIBING:
             args, kwargs = torch_private.tree_map(filled, (args, kwargs))
         return func(*args, **kwargs or {})
@@ -276,98 +222,10 @@ class _Overflow(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         def is_infinite(value: object) -> bool:
-            return bool(value.isposinf().any()) if _is_float(value) else isinstance(value, float) and value == torch.inf
+            return bool(value.isposinf().any()) if is_float(value) else isinstance(value, float) and value == torch.inf
 
         given = any(map(is_infinite, torch_private.tree_leaves((args, kwargs))))
         result = func(*args, **kwargs or {})
-        if not (self.suspects or given) and _is_float(result) and result.dtype == torch.float16 and is_infinite(result):
+        if not (self.suspects or given) and is_float(result) and result.dtype == torch.float16 and is_infinite(result):
             self.suspects = list(self._running[-1])
         return result
-
-
-class _Mixing(TorchFunctionMode):
-    """Lets fp32 buffers and constants meet narrow weights, where PyTorch would refuse the mix.
-
-    With `emulate`, products are summed in fp32 and then rounded. A GPU does the same, and it spares a CPU its slow
-    fp16 kernels.
-    """
-
-    def __init__(self, dtype: torch.dtype, emulate: bool) -> None:
-        super().__init__()
-        self.dtype = dtype
-        self.emulate = emulate
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        name = getattr(func, "__name__", "")
-        operands = (args, kwargs or {})
-        if name in _DISTANCES or name == "nms":
-            return self._in_fp32(func, operands)
-        if name in _SAMPLERS:
-            return self._sampled(func, operands)
-        if name not in _PRODUCTS and name not in _ATTENTION and name not in _NORMS:
-            return func(*args, **operands[1])
-        dtypes = [leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)]
-        if len(set(dtypes)) > 1 and name not in _NORMS:
-            target = dtypes[1] if name in _WEIGHTED else self.dtype
-            operands = _cast(operands, target)
-            dtypes = [target]
-        if len(set(dtypes)) > 1 or (dtypes and self.emulate and name in _EMULATED):
-            args, kwargs = _cast(operands, torch.float32)
-            return _cast(func(*args, **kwargs), dtypes[0])
-        return func(*operands[0], **operands[1])
-
-    def _sampled(self, func: Callable[..., object], operands: tuple[Sequence[object], Mapping[str, object]]) -> object:
-        """The result has the image's type. In a graph, all but `grid_sample` have a rewrite that widens the places."""
-        dtypes = [leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)]
-        if len(set(dtypes)) == 1 and not self.emulate and not name_of(func).startswith("grid"):
-            return func(*operands[0], **operands[1])
-        args, kwargs = _cast(operands, torch.float32)
-        return _cast(func(*args, **kwargs), dtypes[0])
-
-    def _in_fp32(self, func: Callable[..., object], operands: tuple[Sequence[object], Mapping[str, object]]) -> object:
-        dtypes = {leaf.dtype for leaf in torch_private.tree_leaves(operands) if _is_float(leaf)}
-        if self.dtype not in dtypes or operands[1].get("out") is not None:
-            return func(*operands[0], **operands[1])
-        args, kwargs = _cast(operands, torch.float32)
-        return _cast(func(*args, **kwargs), functools.reduce(torch.promote_types, dtypes))
-
-
-class _Tf32(TorchFunctionMode):
-    """Rounds the matrices that enter a product to 10 bits, as tensor cores do. The sums stay in fp32."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        name = getattr(func, "__name__", "")
-        kwargs = kwargs or {}
-        if name in _PRODUCTS or name in _ATTENTION:
-            # A mask is added, not multiplied.
-            count = 3 if name == "scaled_dot_product_attention" else len(args)
-            args = (*torch_private.tree_map(_round_to_tf32, args[:count]), *args[count:])
-            kwargs = {key: value if "mask" in key else _round_to_tf32(value) for key, value in kwargs.items()}
-        return func(*args, **kwargs)
-
-
-def _round_to_tf32(value: object) -> object:
-    if not (_is_float(value) and value.dtype == torch.float32 and value.ndim > 1):
-        return value
-    rounded = ((value.detach().view(torch.int32) + (1 << 12)) & -(1 << 13)).view(torch.float32)
-    return torch.where(rounded.isfinite() & value.isfinite(), rounded, value)
-
-
-def _is_float(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _cast(tree: Tree, dtype: torch.dtype) -> Tree:
-    return torch_private.tree_map(lambda leaf: leaf.to(dtype) if _is_float(leaf) else leaf, tree)

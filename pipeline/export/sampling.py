@@ -20,7 +20,7 @@ from pipeline.compare import Errors
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.files import Span
 from pipeline.errors import StageError, summary
-from pipeline.export import activations, precision, reference
+from pipeline.export import activations, arithmetic, precision, reference
 from pipeline.export.frames import blame
 from pipeline.export.ranking.components import ranked, with_tied_labels
 from pipeline.export.ranking.decisions import Watch
@@ -195,13 +195,13 @@ def _by_jitter(
     spec: ComponentSpec, module: nn.Module, sample: Sample, floors: Mapping[str, float]
 ) -> dict[str, Errors]:
     inputs = reference.jittered({name: arrays.to_tensor(array) for name, array in sample.inputs.items()})
-    return _moved(spec, module, inputs, precision.JitteredLookups(), sample, floors)
+    return _moved(spec, module, inputs, arithmetic.JitteredLookups(), sample, floors)
 
 
 def _by_exact_sums(
     spec: ComponentSpec, module: nn.Module, sample: Sample, floors: Mapping[str, float]
 ) -> dict[str, Errors]:
-    return _moved(spec, module, sample.inputs, precision.ExactSums(), sample, floors)
+    return _moved(spec, module, sample.inputs, arithmetic.ExactSums(), sample, floors)
 
 
 def _moved(

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeline import patches, torch_private
-from pipeline.export import activations, precision
+from pipeline.export import activations, arithmetic, precision
 from pipeline.quantize import residuals
 from pipeline.quantize.rounding import Quantized
 
@@ -69,7 +69,7 @@ class Products(TorchFunctionMode):
         args: Sequence[Tensor] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        function = precision.name_of(func)
+        function = arithmetic.name_of(func)
         kwargs = kwargs or {}
         if function == "multi_head_attention_forward":
             with patches.applied(patches.LINEAR_WITHIN_ATTENTION, self._watched):
@@ -119,7 +119,7 @@ class Simulation(Products):
         args: Sequence[Tensor] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        function = precision.name_of(func)
+        function = arithmetic.name_of(func)
         if self._shortcuts and function in _SUMS and not kwargs:
             args = [self._as_shortcut(operand) for operand in args]
         elif self._shortcuts and function in _SUMS_IN_PLACE and not kwargs:

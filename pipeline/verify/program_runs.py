@@ -24,7 +24,7 @@ from pipeline.contract.files import Span, folder_spans
 from pipeline.contract.metadata import Metadata
 from pipeline.contract.tensors import format_sizes, sizes_of
 from pipeline.errors import EnginesmithError, VerificationError, summary
-from pipeline.export import activations, precision, reference, sampling
+from pipeline.export import activations, arithmetic, precision, reference, sampling
 from pipeline.export.padding.forcing import Forcing, ForcingPyTorch, force_graph
 from pipeline.export.program.assembly import TracedProgram
 from pipeline.export.program.whole_call import WholeCall
@@ -149,4 +149,4 @@ def _run_of(graph: ComponentSpec, spans: Mapping[str, Span]) -> Run:
 
 
 def _with_exact_sums(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    return precision.emulate(module, spec, inputs, precision.ExactSums())
+    return precision.emulate(module, spec, inputs, arithmetic.ExactSums())

@@ -15,7 +15,7 @@ from pipeline.contract.components import ComponentSpec
 from pipeline.contract.metadata import PRECISIONS, Metadata
 from pipeline.contract.tensors import format_sizes
 from pipeline.errors import EnginesmithError, StageError, VerificationError, summary
-from pipeline.export import activations, precision, reference
+from pipeline.export import activations, arithmetic, precision, reference
 from pipeline.export.axes import Sizes
 from pipeline.export.frames import blame
 from pipeline.export.ranking.alternatives import with_alternatives
@@ -96,7 +96,8 @@ class _Calls:
 
     def _rounding_errors(self, gate: Gate, index: int) -> Iterator[Measured]:
         sizes, inputs = self.cases[index]
-        for mode, given in ((precision.JitteredLookups(), reference.jittered(inputs)), (precision.ExactSums(), inputs)):
+        trials = [(arithmetic.JitteredLookups(), reference.jittered(inputs)), (arithmetic.ExactSums(), inputs)]
+        for mode, given in trials:
             with mode:
                 outputs = self._result(index, sizes, given, "")
             moved = gate.measure_against(sizes, outputs, self.samples[index])

@@ -7,7 +7,7 @@ from torch import nn
 
 from pipeline.contract.files import Span
 from pipeline.errors import VerificationError
-from pipeline.export import precision, sample_budget
+from pipeline.export import arithmetic, precision, sample_budget
 from pipeline.store.samples import Sample, read_samples, write_samples
 from pipeline.verify.replay import verify_component
 from tests.export.workbench import Formula, run_module
@@ -90,7 +90,7 @@ def test_weights_that_are_not_copied_for_a_narrow_precision_give_the_same_result
 
 def test_pytorchs_own_error_counts_what_a_long_sum_drops():
     values = torch.cat([torch.ones(1, 1), torch.full((1, 4096), 2.0**-30)], 1)
-    with precision.ExactSums():
+    with arithmetic.ExactSums():
         total = values @ torch.ones(4097, 1)
     assert total.dtype == torch.float32 and total.item() == 1 + 2.0**-18
 

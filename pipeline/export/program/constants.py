@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline import patches
 from pipeline.export import torch_private
-from pipeline.export.precision import name_of
+from pipeline.export.arithmetic import name_of
 from pipeline.export.program.refusal import Untraceable
 from pipeline.torch_private import tree_leaves, tree_map_only
 

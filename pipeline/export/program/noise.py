@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pipeline.export.precision import name_of
+from pipeline.export.arithmetic import name_of
 from pipeline.export.program.refusal import Untraceable
 
 #: Given a distribution and a tensor of zeros, standard noise like that tensor.

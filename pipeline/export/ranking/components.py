@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pipeline.backends import arrays
 from pipeline.contract.components import ComponentSpec
-from pipeline.export import activations, precision, reference
+from pipeline.export import activations, arithmetic, precision, reference
 from pipeline.export.ranking.alternatives import with_alternatives
 from pipeline.export.ranking.decisions import Deciding, Decision, as_pytorch
 from pipeline.export.ranking.margins import Following
@@ -72,4 +72,4 @@ def as_engine(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, array
 def jittered(module: nn.Module, spec: ComponentSpec, inputs: Mapping[str, arrays.Tensor]) -> dict[str, Tensor]:
     """A component's result with the last bits of its float inputs and of its embeddings changed."""
     moved = reference.jittered({name: arrays.to_tensor(value) for name, value in inputs.items()})
-    return precision.emulate(module, spec, moved, precision.JitteredLookups())
+    return precision.emulate(module, spec, moved, arithmetic.JitteredLookups())

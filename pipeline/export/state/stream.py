@@ -21,7 +21,7 @@ from pipeline.config import Config
 from pipeline.contract.components import ComponentSpec
 from pipeline.contract.profiles import AxisRange
 from pipeline.errors import EnginesmithError, InputError, summary
-from pipeline.export import precision, reference, sample_budget, sampling
+from pipeline.export import arithmetic, precision, reference, sample_budget, sampling
 from pipeline.export.axes import Sizes, sample_sizes
 from pipeline.export.capture import record
 from pipeline.export.frames import blame
@@ -83,7 +83,7 @@ def reference_stream(
     floors = compare.noise_floors([result.outputs for result in results])
     orders = orders[: len(results)]
     pure_chunks = [recording.inputs for recording in recordings]
-    with precision.JitteredLookups():
+    with arithmetic.JitteredLookups():
         outputs = _pure_results(subject, tensors, sizes, jittered(pure_chunks), orders)
         moved = _own_errors(outputs, results, floors, strict=True)
     count = _repeatable(moved)
