@@ -31,7 +31,8 @@ def test_each_example_of_the_calibration_part_runs_once_in_fp32(tmp_path, monkey
     monkeypatch.setattr(EvaluatedModel, "outputs", counting)
     quantized(tmp_path, stack(1), "int8-weights", data="labelled")
     # Those that choose the formats also run quantized. The held-out ones run divided, untouched and in the bundle.
-    assert collections.Counter(passes.values()) == {1: 27, 2: 13, 3: 20}
+    # The first of either part runs once more, to see whether the model ranks its outputs.
+    assert collections.Counter(passes.values()) == {1: 27, 2: 12, 3: 20, 4: 1}
 
 
 def test_refused_examples_are_counted_and_leave_no_trace_in_the_scales(tmp_path, monkeypatch):
