@@ -32,12 +32,6 @@ def answer(bundle, *flags):
     return enginesmith("run", bundle, "--json", *flags).assert_ok().json
 
 
-@pytest.fixture(autouse=True)
-def tidy(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)
-
-
 def test_one_bundle_of_minilm_gives_the_library_s_embeddings_at_each_batch(tmp_path):
     library, name = pytest.importorskip("sentence_transformers"), "sentence-transformers/all-MiniLM-L6-v2"
     path, texts = built(name, tmp_path, "--batch-size", "1,8,32"), [f"a {'very ' * n}long day" for n in range(32)]
