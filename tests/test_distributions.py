@@ -53,7 +53,10 @@ def test_every_range_has_two_ends_and_the_lower_one_is_the_one_that_is_tested():
     declared = requirements(".", "ray", "serve")
     assert [name for name, each in declared.items() if "<" not in {part.operator for part in each.specifier}] == []
     floors = {name: floor(each) for name, each in declared.items()}
-    assert dict(re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "constraints-oldest.txt").read_text())) == floors
+    constraints = (ROOT / "constraints-oldest.txt").read_text()
+    higher = dict(re.findall(r"(?m)^(\S+)==(\S+)  # Higher, since", constraints))
+    assert all(version in declared[name].specifier for name, version in higher.items())
+    assert dict(re.findall(r"(?m)^(\S+)==([^\s;]+)", constraints)) == floors | higher
     assert installation.LIBRARIES.items() <= floors.items()
 
 
