@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_unbacked_symbols
 from torch.fx.node import Argument
 
 from pipeline.contract.components import FAILED_INTEGER, ComponentSpec
@@ -31,12 +32,17 @@ from pipeline.export.operators.edits import operand_of
 IndexRanges = dict[str, tuple[int, int]]
 
 _REARRANGING_IN_ONNX = frozenset({"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
-_ON_TENSORS: dict[object, Callable[..., Tensor]] = {
-    torch.sym_ite: torch.where,
-    torch.sym_not: torch.logical_not,
-    torch.sym_float: Tensor.float,
+#: By name, the functions of numbers that take no tensors, as Python's operators do.
+_ON_TENSORS: dict[str, Callable[..., Tensor]] = {
+    "sym_ite": torch.where,
+    "sym_not": torch.logical_not,
+    "sym_float": Tensor.float,
+    "sym_max": lambda left, right: torch.where(left > right, left, right),
+    "sym_min": lambda left, right: torch.where(left < right, left, right),
+    "cast_symbool_to_symint_guardless": Tensor.long,
 }
 _OUTSIDE_ITS_TABLE = "an index must lie within its table"
+_CHECK_WITH_TENSORS = "Compute the condition with tensors, and give it to torch._assert_async."
 
 
 @dataclass
@@ -66,7 +72,7 @@ def add_checks(program: ExportedProgram, spec: ComponentSpec) -> InputChecks:
     """Find a program's checks of values, and make its graph compute those that are no range of an input.
 
     Raises:
-        StageError: It has such a check, and no output that could show its failure.
+        StageError: It has such a check that cannot be computed, or no output that could show its failure.
     """
     names = dict(zip(program.graph_signature.user_inputs, (tensor.name for tensor in spec.inputs), strict=True))
     inputs = {node: names[node.name] for node in program.graph.find_nodes(op="placeholder") if node.name in names}
@@ -86,6 +92,25 @@ def add_checks(program: ExportedProgram, spec: ComponentSpec) -> InputChecks:
         module.recompile()
     checks.assertions = list(dict.fromkeys(checks.assertions))
     return checks
+
+
+def assert_no_check_is_lost(program: ExportedProgram, component: str) -> None:
+    """Of the conditions that a trace leaves out, the tracer's own compare whole sizes. Any other is the model's check.
+
+    Raises:
+        StageError: The trace has left out such a check.
+    """
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    sizes = free_unbacked_symbols([value for value in values if isinstance(value, Tensor)])
+    for condition in torch_private.assertions_left_out(program):
+        symbols = free_unbacked_symbols(condition)
+        compares_floats = not all((relation.lhs - relation.rhs).is_integer for relation in condition.atoms(sympy.Rel))
+        if symbols and (compares_floats or any(symbol not in sizes for symbol in symbols)):
+            raise StageError(
+                f"{component} cannot be exported: a torch._check turns a number from a tensor into an integer or a "
+                f"float, which a graph cannot check: {condition}.",
+                _CHECK_WITH_TENSORS,
+            )
 
 
 def checks_of_graph(graph: ir.Graph) -> InputChecks:
@@ -177,12 +202,15 @@ def _checked_scalar(assertion: fx.Node) -> fx.Node | None:
     """A condition on numbers that were read from tensors, computed on those tensors. `None` if it is about sizes.
 
     The tracer has learned that the condition holds, so a second trace would drop it if it stayed one on numbers.
+
+    Raises:
+        StageError: The condition has a function that cannot be computed on tensors.
     """
     operands: list[fx.Node] = []
     steps: list[fx.Node] = []
 
     def gather(node: fx.Node) -> None:
-        if node.target in _ON_TENSORS or getattr(node.target, "__module__", "") == "_operator":
+        if _computes_a_number(node):
             for operand in node.all_input_nodes:
                 gather(operand)
             steps.append(node)
@@ -207,11 +235,29 @@ def _checked_scalar(assertion: fx.Node) -> fx.Node | None:
             arguments = fx.map_arg(step.args, values.__getitem__)
             function: Any = step.target
             if any(isinstance(argument, Tensor) for argument in arguments):
-                function = _ON_TENSORS.get(function, function)
+                function = _on_tensors(function, assertion)
             values[step] = function(*arguments)
         return values[condition].logical_not()
 
     return _computed(assertion, fails, *sources.values())
+
+
+def _computes_a_number(node: fx.Node) -> bool:
+    """Whether it does so from other numbers. An ATen operator reads one from a tensor."""
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+    return is_number and node.op == "call_function" and not hasattr(node.target, "overloadpacket")
+
+
+def _on_tensors(function: Callable[..., object], assertion: fx.Node) -> Callable[..., object]:
+    if function.__module__ == "_operator":
+        return function
+    if function.__name__ not in _ON_TENSORS:
+        raise StageError(
+            f"a torch._check calls `{function.__name__}` on a number from a tensor, which a graph cannot check."
+            f"{line_in(assertion.meta.get('stack_trace'))}",
+            _CHECK_WITH_TENSORS,
+        )
+    return _ON_TENSORS[function.__name__]
 
 
 def _source_of_item(node: fx.Node) -> fx.Node:

@@ -19,7 +19,12 @@ from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    _has_uninterpretable_sympy_function,
+    free_unbacked_symbols,
+    has_free_unbacked_symbols,
+)
 from torch.fx.proxy import TracerBase
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
@@ -69,6 +74,11 @@ def assertions_of(program: ExportedProgram) -> list[sympy.Basic]:
     """Correctness: what the tracer could not show, and took to hold. The graph mixes these with evident ranges."""
     assertions = shape_environment(program).deferred_runtime_asserts.values()
     return [assertion.expr for assertion in itertools.chain(*assertions)]
+
+
+def assertions_left_out(program: ExportedProgram) -> list[sympy.Basic]:
+    """Correctness: the tracer writes no node for an assertion that turns a float into an integer, or the reverse."""
+    return list(filter(_has_uninterpretable_sympy_function, assertions_of(program)))
 
 
 def sizes_from_values(value: object) -> list[sympy.Basic]:

@@ -91,6 +91,7 @@ def trace(
         flat = _Flat(module, spec)
         other_side = OtherSides(functools.partial(_export, flat, spec, domain), spec, example, domain).sizes_to_compare
         program = trace_over(flat, spec, example, domain, other_side)
+        input_checks.assert_no_check_is_lost(program, spec.name)
         if not has_selections(program.graph_module):
             return _translated(program, module, spec, domain, other_side)
         asking = [*earlier_branches, *branches_of(program)]

@@ -1,5 +1,7 @@
 """What PyTorch refuses for its values, the bundle refuses too."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -109,6 +111,9 @@ ASSERTIONS = {
     "on the device": lambda x: torch._assert_async((x < 50).all(), "x is in metres"),
     "on a number": lambda x: torch._check(x.max().item() < 50.0),
     "on a truth value": lambda x: torch._check((x < 50).all().item()),
+    "on the greater and the lesser": lambda x: torch._check(
+        torch.sym_min(torch.sym_max(x.long().max().item(), x.shape[1]), 70) < 50
+    ),
     "on a number and a size": lambda x: torch._check(x.long().max().item() < x.shape[1] + 40),
 }
 
@@ -127,6 +132,25 @@ def test_a_failed_assertion_of_the_model_is_refused(tmp_path, name, precision):
     x[1, 2, 0] = 60
     with pytest.raises(InputError, match="one of the model's checks fails"):
         exported.runs["model"]({"x": x})
+
+
+UNCOMPUTABLE = {
+    "a whole part": lambda x: math.trunc(x.max().item()),
+    "a ceiling": lambda x: math.ceil(x.max().item()),
+    "an integer as a float": lambda x: torch.sym_float(x.long().max().item()) * 0.5,
+    "a share of the rows": lambda x: torch.sym_float(x[x > 0].shape[0]) * 0.5,
+    "a root": lambda x: torch.sym_sqrt(x.abs().max().item()),
+}
+
+
+@pytest.mark.parametrize("name", UNCOMPUTABLE)
+def test_a_check_that_the_graph_cannot_compute_is_refused_at_export(tmp_path, name):
+    def checked(model, x):
+        torch._check(UNCOMPUTABLE[name](x) < 130)
+        return model.mix(x)
+
+    with pytest.raises(StageError, match="which a graph cannot check"):
+        run_module(tmp_path, Formula(checked), max_results=500)
 
 
 def test_a_check_that_no_output_could_show_is_refused_at_export(tmp_path):
