@@ -84,7 +84,7 @@ def test_an_exporter_that_is_too_old_is_named_with_both_versions(monkeypatch):
     monkeypatch.setattr(installation.tools, "version", found.get)
     assert installation.unmet() == [
         "torch 2.11 or later (this is 2.7.1+cu128)",
-        "onnxscript 0.7 or later (not installed)",
+        "onnxscript 0.7.2 or later (not installed)",
     ]
 
 

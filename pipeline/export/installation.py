@@ -6,7 +6,7 @@ from pipeline.errors import InputError
 from pipeline.store import tools
 
 #: The least version of each, as in pyproject.toml. A robot may well have older ones.
-LIBRARIES = {"torch": "2.11", "onnxscript": "0.7", "onnx-ir": "0.2", "transformers": "5.5.4", "onnxruntime": "1.22"}
+LIBRARIES = {"torch": "2.11", "onnxscript": "0.7.2", "onnx-ir": "0.2", "transformers": "5.5.4", "onnxruntime": "1.22"}
 REMEDY = (
     "Install the distribution enginesmith, in an environment of its own: `pip install .` in a checkout. "
     "Here, `enginesmith build --steps build,verify`, given no model, builds an onnx/ folder that was exported there."

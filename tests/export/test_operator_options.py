@@ -7,7 +7,7 @@ import torch
 from torch import einsum, nn
 from torch.nn import functional
 
-from tests.export.workbench import Formula, assert_exports, rows, run_module
+from tests.export.workbench import NEEDS_RECENT_TORCH, Formula, assert_exports, rows, run_module
 
 SHORT = {"length": {"min": 1, "opt": 5, "max": 9}}
 
@@ -128,7 +128,8 @@ def factors_from_sizes(model, x):
 @pytest.mark.parametrize(
     "function",
     [
-        *(averages, windows_as_long_as_a_side, reductions_of_all, einsums, sizes_in_tensors),
+        pytest.param(averages, marks=NEEDS_RECENT_TORCH),
+        *(windows_as_long_as_a_side, reductions_of_all, einsums, sizes_in_tensors),
         *(pytest.param(function, marks=pytest.mark.slow) for function in (grid_samples, factors_from_sizes)),
     ],
 )

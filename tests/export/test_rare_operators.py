@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tests.export.workbench import Formula, assert_exports, rows, run_module, tokens
+from tests.export.workbench import NEEDS_RECENT_TORCH, Formula, assert_exports, rows, run_module, tokens
 
 
 def pairs(x):
@@ -132,12 +132,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[NEEDS_RECENT_TORCH] * (name == "max-pool indices")) for name in CASES]
+)
 def test_a_family_of_operators_builds_and_matches(tmp_path, name):
     function, sample = CASES[name]
     assert_exports(tmp_path, Formula(function), sample)
 
 
+@NEEDS_RECENT_TORCH
 def test_complex_weights_build_and_match(tmp_path):
     model = Formula(complex_layouts, filter=nn.Parameter(torch.randn(3, dtype=torch.cfloat)))
     model.register_buffer("turns", torch.randn(24, 3, dtype=torch.cfloat))

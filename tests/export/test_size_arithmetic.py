@@ -11,7 +11,16 @@ from torch.nn import functional
 from pipeline.errors import StageError
 from pipeline.export import size_arithmetic
 from tests.export import random_models
-from tests.export.workbench import TWO_LENGTHS, Formula, assert_exports, masked, rows, run_module, two_sequences
+from tests.export.workbench import (
+    NEEDS_RECENT_TORCH,
+    TWO_LENGTHS,
+    Formula,
+    assert_exports,
+    masked,
+    rows,
+    run_module,
+    two_sequences,
+)
 
 LONG = {"length": {"min": 2, "opt": 64, "max": 200}}
 NUMBERS = [
@@ -228,6 +237,7 @@ def test_a_window_far_larger_than_the_image_averages_all_of_it(tmp_path):
         lambda x, k: x.repeat(1, k[1], 1),
     ],
 )
+@NEEDS_RECENT_TORCH
 def test_an_input_whose_value_sets_a_size_runs_in_onnx_runtime_and_is_refused_for_tensorrt(tmp_path, use):
     def sample(batch_size, length):
         return {**rows(batch_size, length), "k": torch.randint(1, length + 1, (batch_size,))}

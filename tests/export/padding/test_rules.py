@@ -8,6 +8,7 @@ from torch.nn import functional
 from pipeline.errors import StageError
 from pipeline.runtime.values import RefusedValues
 from tests.export.padding.graphs import LENGTH, PaddedGraph, with_positive_rows
+from tests.export.workbench import NEEDS_RECENT_TORCH
 
 
 def selections(_, x):
@@ -105,7 +106,7 @@ LAYERS = {"conv": nn.Conv2d(1, 2, 1), "norm": nn.BatchNorm2d(2), "table": nn.Emb
 @pytest.mark.parametrize(
     "function",
     [
-        reductions,
+        pytest.param(reductions, marks=NEEDS_RECENT_TORCH),
         rankings,
         layouts,
         writes,
@@ -166,6 +167,7 @@ def test_assertions_on_a_count_are_computed():
     assert graph.fails(with_positive_rows(LENGTH, 3))
 
 
+@NEEDS_RECENT_TORCH
 def test_rows_that_do_not_fit_where_they_are_written_fail():
     def written(_, x):
         chosen = x[x[:, 0] > 0]
