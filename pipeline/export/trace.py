@@ -91,7 +91,6 @@ def trace(
         flat = _Flat(module, spec)
         other_side = OtherSides(functools.partial(_export, flat, spec, domain), spec, example, domain).sizes_to_compare
         program = trace_over(flat, spec, example, domain, other_side)
-        input_checks.assert_no_check_is_lost(program, spec.name)
         if not has_selections(program.graph_module):
             return _translated(program, module, spec, domain, other_side)
         asking = [*earlier_branches, *branches_of(program)]
@@ -164,6 +163,7 @@ def trace_over(
     """A trace that holds over the domain, of a module that takes the inputs of `spec` in their order."""
     export = functools.partial(_export, flat, spec, domain, example)
     program = export()
+    input_checks.assert_no_check_is_lost(program, spec.name)
     try:
         check_guards(spec.name, program, spec.inputs, domain, other_side)
     except StageError as refusal:

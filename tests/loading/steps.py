@@ -88,3 +88,8 @@ def in_order(left, right):
 def best_boxes(output):
     best = output[:, 4:].amax(1).topk(3)
     return {"boxes": output[:, :4].gather(2, best.indices[:, None].expand(-1, 4, -1)), "scores": best.values}
+
+
+def checked_whole_part(output):
+    torch._check(torch.sym_int(output.max().item()) < 5000)
+    return output

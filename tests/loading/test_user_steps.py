@@ -147,6 +147,11 @@ def test_antialiasing_for_turing_is_refused_with_a_remedy_that_serves(tmp_path):
         )
 
 
+def test_a_check_in_a_function_that_a_graph_cannot_compute_fails_the_build(tmp_path):
+    with pytest.raises(StageError, match="which a graph cannot check"):
+        build(tmp_path, axes={}, postprocess="checked_whole_part")
+
+
 def test_a_function_that_cannot_be_traced_fails_the_build(tmp_path):
     with pytest.raises(StageError, match=r"before and after the model hands a tensor to NumPy(?s:.*)steps\.py"):
         build(tmp_path, preprocess="prepare_in_numpy")
